@@ -1,0 +1,15 @@
+"""Process settings that the tests and the benchmarks need before MLX loads."""
+
+import contextlib
+import ctypes
+import os
+
+os.environ.setdefault("MLX_ENABLE_TF32", "0")  # TF32 matmuls would fail float32 parity
+with contextlib.suppress(OSError):
+    ctypes.CDLL("libopenblas.so.0", mode=ctypes.RTLD_GLOBAL)
+
+
+def pytest_report_header():
+    from swiglu_mlx import device
+
+    return f"BLAS: {device.describe_blas()}"

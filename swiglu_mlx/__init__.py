@@ -1,0 +1,14 @@
+"""The SwiGLU feed-forward layer for MLX, with a lean backward pass."""
+
+try:
+    import mlx.core  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        f"MLX did not load ({error}). On Linux it needs a back end: install swiglu-mlx with one "
+        "of the extras [cpu], [cuda12] or [cuda13], or run: pip install 'mlx[cpu]'"
+    ) from error
+
+from .gate import swiglu
+from .layer import SwiGLU, llama_hidden_dims
+
+__all__ = ["SwiGLU", "llama_hidden_dims", "swiglu"]

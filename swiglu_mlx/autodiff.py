@@ -1,0 +1,139 @@
+"""Helpers for MLX's custom gradients and evaluation order. docs/design.md has the reasons."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+from .trees import arrays_in, map_arrays, with_arrays
+
+
+def is_floating(array: mx.array) -> bool:
+    return mx.issubdtype(array.dtype, mx.floating)
+
+
+def with_vjp(
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+    *inputs: Any,
+    plain: Callable[..., Any] | None = None,
+) -> Any:
+    """Return ``forward(*inputs)``, with the gradient ``backward(*inputs, d_output)``.
+
+    An array that ``forward`` captures gets a silent zero gradient, so pass all in ``inputs``.
+    ``backward`` must return one array for each array there, in order: MLX does not check.
+    ``plain`` is ``forward`` in ordinary ops, for when jvp and vmap cannot see through it.
+    """
+    stream = mx.default_stream(mx.default_device())
+
+    def on_stream(fn: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any) -> Any:
+            with mx.stream(stream):  # MLX calls the rules later, outside the caller's context
+                return fn(*args)
+
+        return run
+
+    function = mx.custom_function(on_stream(lambda args: forward(*args)))
+    function.vjp(on_stream(lambda args, d_output, _: backward(*args, d_output)))
+    function.jvp(on_stream(lambda args, tangents: _jvp(plain or forward, args, tangents)))
+    if plain is not None:
+        function.vmap(on_stream(lambda args, axes: _vmap(plain, args, axes)))
+    return function(inputs)
+
+
+def _jvp(fn: Callable[..., Any], inputs: Any, tangents: Any) -> list[mx.array]:
+    # MLX's own rule gives every input a tangent, which quantized weights and random keys refuse.
+    moving = dict(tree_flatten(tangents))
+    paths, arrays = zip(
+        *(leaf for leaf in tree_flatten(inputs) if isinstance(leaf[1], mx.array)), strict=True
+    )
+    chosen = [i for i, path in enumerate(paths) if moving[path] is not None]
+    if not (chosen := [i for i in chosen if is_floating(arrays[i])]):
+        return [mx.zeros_like(output) for output in arrays_in(fn(*inputs))[0]]
+    partial = _of_chosen(lambda full: fn(*with_arrays(inputs, full)), arrays, chosen)
+    return mx.jvp(partial, [arrays[i] for i in chosen], [moving[paths[i]] for i in chosen])[1]
+
+
+def _vmap(fn: Callable[..., Any], inputs: Any, axes: Any) -> tuple[Any, Any]:
+    outputs = mx.vmap(fn, in_axes=axes)(*inputs)
+    return outputs, map_arrays(lambda *_: 0, outputs)
+
+
+def _of_chosen(
+    fn: Callable[[list[mx.array]], Any], arrays: Sequence[mx.array], chosen: list[int]
+) -> Callable[..., Any]:
+    """``fn`` as a function of only the arrays at the positions ``chosen``."""
+
+    def partial(*values: mx.array) -> Any:
+        replaced = dict(zip(chosen, values, strict=True))
+        return fn([replaced.get(i, array) for i, array in enumerate(arrays)])
+
+    return partial
+
+
+def vjp_of_floats(
+    fn: Callable[[list[mx.array]], Any], arrays: list[mx.array], d_outputs: list[mx.array]
+) -> tuple[list[mx.array], list[mx.array]]:
+    """``mx.vjp`` of ``fn(arrays)``, with zeros for integer arrays, where MLX would raise."""
+    chosen = [i for i, array in enumerate(arrays) if is_floating(array)]
+    outputs, grads = mx.vjp(_of_chosen(fn, arrays, chosen), [arrays[i] for i in chosen], d_outputs)
+    found = dict(zip(chosen, grads, strict=True))
+    return outputs, [found[i] if i in found else mx.zeros_like(a) for i, a in enumerate(arrays)]
+
+
+@mx.custom_function
+def barrier(arrays: list[mx.array]) -> list[mx.array]:
+    """The same arrays, none available before all are.
+
+    ``mx.compile`` cannot see through it either, so it does not merge work that is repeated on
+    the results with the original. (``mx.depends`` does both, but has no vmap or jvp.)
+    """
+    return arrays
+
+
+barrier.vjp(lambda _, d_arrays, __: d_arrays)
+
+
+@barrier.vmap
+def _(arrays: list[mx.array], axes: list[int | None]) -> tuple[list[mx.array], list[int]]:
+    # Every result is batched: MLX's matmul goes wrong on two that are marked as unbatched.
+    return barrier(mx.vmap(lambda *same: list(same), tuple(axes))(*arrays)), [0] * len(arrays)
+
+
+def after(array: mx.array, *earlier: mx.array) -> mx.array:
+    """``array``, not available before ``earlier`` are."""
+    return barrier([array, *map(mx.stop_gradient, earlier)])[0] if earlier else array
+
+
+def _identity_with_vjp(values: Any, backward: Callable[[Any], Any]) -> Any:
+    function = mx.custom_function(lambda same: same)
+    function.vjp(lambda _, d_values, __: backward(d_values))
+    return function(values)
+
+
+def prompt_gradients(x: mx.array, params: list[mx.array]) -> tuple[mx.array, list[mx.array]]:
+    """The same arrays, but the gradient of ``x`` waits for those of ``params``.
+
+    Parameter gradients are outputs of the graph, so MLX would compute them last and hold their
+    T x H operands until then. A vjp is not told which gradients are wanted, and waiting for
+    unwanted ones would cost matmuls. So ``offer`` yields d_x both ways, ``notice`` runs next if
+    the parameters are being differentiated, and ``choose`` runs last.
+    """
+    wanted = False
+
+    def notice(d_params: list[mx.array]) -> list[mx.array]:
+        nonlocal wanted
+        wanted = True
+        return d_params
+
+    def choose(both: list[mx.array]) -> list[mx.array]:
+        return [both[wanted], mx.zeros_like(both[0])]
+
+    def offer(grads: list[mx.array]) -> list[mx.array]:
+        d_x, _, *d_params = grads
+        return [d_x, after(d_x, *d_params), *d_params]
+
+    both = _identity_with_vjp([x, mx.stop_gradient(x)], choose)
+    x, _, *params = _identity_with_vjp(both + _identity_with_vjp(params, notice), offer)
+    return x, params

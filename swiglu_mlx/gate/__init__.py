@@ -1,0 +1,83 @@
+"""The gate, ``h = activation(gate) * up``, by the fastest route that the device has."""
+
+from collections.abc import Callable
+from functools import cache, partial
+
+import mlx.core as mx
+
+from .. import device
+from ..autodiff import barrier, is_floating, with_vjp
+from . import kernels, ops
+from .activations import ACTIVATIONS, Activation
+
+
+def swiglu(gate: mx.array, up: mx.array) -> mx.array:
+    """``silu(gate) * up`` as one op, which holds only its inputs for the backward pass.
+
+    Args:
+        gate: The activated branch.
+        up: The linear branch. Shapes broadcast and dtypes promote, as in a product.
+    """
+    for name, array in (("gate", gate), ("up", up)):
+        check_floating(name, array)
+    return gate_forward(ACTIVATIONS["silu"], *matched(gate, up))
+
+
+def check_floating(name: str, array: mx.array) -> None:
+    if not isinstance(array, mx.array):
+        kind = type(array)
+        raise TypeError(
+            f"Expected an mx.array for {name}, received {kind.__module__}.{kind.__name__}."
+        )
+    if not is_floating(array):
+        raise TypeError(f"Expected a floating-point {name}, received {array.dtype}.")
+
+
+def matched(gate: mx.array, up: mx.array) -> list[mx.array]:
+    """Both arrays in one shape and dtype, which the functions below need."""
+    if gate.shape == up.shape and gate.dtype == up.dtype:
+        return [gate, up]
+    dtype = mx.result_type(gate, up)
+    return mx.broadcast_arrays(gate.astype(dtype), up.astype(dtype))
+
+
+def gate_forward(activation: Activation, gate: mx.array, up: mx.array) -> mx.array:
+    """Return h."""
+
+    def backward(gate: mx.array, up: mx.array, d_outputs: list[mx.array]) -> list[mx.array]:
+        return gate_backward(activation, *barrier([gate, up, *d_outputs]))[1:]
+
+    plain = partial(ops.plain, activation)
+    return with_vjp(_route(activation, gate), backward, gate, up, plain=plain)[0]
+
+
+def gate_backward(
+    activation: Activation, gate: mx.array, up: mx.array, d_h: mx.array
+) -> list[mx.array]:
+    """Return h, d_gate and d_up, from one pass."""
+    plain = partial(ops.plain, activation)
+
+    def second_order(gate: mx.array, up: mx.array, d_h: mx.array, cotangents: list) -> list:
+        return mx.vjp(plain, [gate, up, d_h], cotangents)[1]
+
+    return with_vjp(_route(activation, gate), second_order, gate, up, d_h, plain=plain)
+
+
+@cache
+def inference_gate(name: str) -> Callable[[mx.array, mx.array], mx.array]:
+    """``(gate, up) -> h`` with no custom function in it, so it exports and compiles shapeless."""
+    return mx.compile(lambda gate, up: ops.plain(ACTIVATIONS[name], gate, up)[0], shapeless=True)
+
+
+def kernel_backend(activation: Activation, dtype: mx.Dtype) -> str | None:
+    """The back end whose kernels serve this gate on the current device, or None for MLX ops."""
+    backend = device.gpu_backend()
+    if backend and dtype != mx.float64 and kernels.passes_trial(backend, activation, dtype):
+        return backend
+    return None
+
+
+def _route(activation: Activation, gate: mx.array) -> Callable[..., list[mx.array]]:
+    if gate.size >= kernels.MIN_SIZE and (backend := kernel_backend(activation, gate.dtype)):
+        return partial(kernels.launch, backend, activation)
+    return partial(ops.fast, activation)

@@ -1,0 +1,121 @@
+"""The SwiGLU module."""
+
+import math
+from contextlib import nullcontext
+from numbers import Real
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from .gate import check_floating, inference_gate
+from .kinds import logical_shape
+from .mlp import gated_mlp
+from .randomness import replaying
+from .settings import Settings, check_flag, positive_integer
+from .trees import arrays_in, with_arrays
+
+
+def llama_hidden_dims(dims: int, multiple_of: int = 256, multiplier: float | None = None) -> int:
+    """8/3 of ``dims``, times ``multiplier``, rounded up to ``multiple_of``, as in Llama."""
+    hidden = 8 * positive_integer("dims", dims) // 3
+    step = positive_integer("multiple_of", multiple_of)
+    if multiplier is not None:
+        if not (isinstance(multiplier, Real) and 0 < multiplier < math.inf):
+            raise ValueError(
+                f"Expected multiplier to be a positive number, received {multiplier!r}."
+            )
+        hidden = max(1, int(multiplier * hidden))
+    return -(-hidden // step) * step
+
+
+class SwiGLU(nn.Module):
+    """The gated feed-forward layer, ``down_proj(silu(gate_proj(x)) * up_proj(x))``.
+
+    In training it holds only the outputs of ``gate_proj`` and ``up_proj`` for the backward pass.
+    In eval mode it is plain MLX ops, so it exports and compiles shapeless. The three projections
+    are ``nn.Linear`` children, which may be quantized, adapted, sharded or replaced.
+
+    Args:
+        dims: The width of the input and the output.
+        hidden_dims: The width between the projections. Default: ``llama_hidden_dims(dims)``.
+        bias: Whether each projection has a bias.
+        activation: "silu", "gelu", "gelu_tanh", "relu", "sigmoid" or "gpt_oss".
+        recompute: Hold only the input, and work a tile of tokens at a time, for two more matmuls.
+        tile_tokens: The most tokens in a tile, with ``recompute``. Default: from the shapes.
+        key: The random key for the weights. Default: MLX's global generator.
+    """
+
+    def __init__(
+        self,
+        dims: int,
+        hidden_dims: int | None = None,
+        bias: bool = False,
+        *,
+        activation: str = "silu",
+        recompute: bool = False,
+        tile_tokens: int | None = None,
+        key: mx.array | None = None,
+    ) -> None:
+        super().__init__()
+        self.dims = positive_integer("dims", dims)
+        if hidden_dims is None:
+            hidden_dims = llama_hidden_dims(dims)
+        self.hidden_dims = positive_integer("hidden_dims", hidden_dims)
+        self.settings = Settings(activation, recompute, tile_tokens)
+        check_flag("bias", bias)
+        with nullcontext() if key is None else replaying(_checked_key(key)):
+            self.gate_proj = nn.Linear(self.dims, self.hidden_dims, bias)
+            self.up_proj = nn.Linear(self.dims, self.hidden_dims, bias)
+            self.down_proj = nn.Linear(self.hidden_dims, self.dims, bias)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        """Map ``x`` of shape (..., dims) to the same shape."""
+        check_floating("x", x)
+        if x.shape[-1:] != (self.dims,):
+            raise ValueError(f"Expected x of shape (..., {self.dims}), received {x.shape}.")
+        layers = gate_proj, up_proj, down_proj = self.gate_proj, self.up_proj, self.down_proj
+        if self.training:
+            return gated_mlp(layers, x, self.settings)
+        return down_proj(inference_gate(self.settings.activation)(gate_proj(x), up_proj(x)))
+
+    def backward(self, x: mx.array, d_out: mx.array) -> tuple[mx.array, dict[str, Any]]:
+        """The gradients of ``sum(self(x) * d_out)``. Nothing is stored on the layer.
+
+        Returns:
+            The gradient of ``x``, and a tree of gradients shaped like ``trainable_parameters()``.
+        """
+        check_floating("x", x)
+        check_floating("d_out", d_out)
+        if d_out.shape != x.shape:
+            raise ValueError(f"Expected d_out of shape {x.shape}, like x, received {d_out.shape}.")
+        params = self.trainable_parameters()
+
+        def forward(x: mx.array, *arrays: mx.array) -> mx.array:
+            return self.update(with_arrays(params, arrays))(x)
+
+        try:
+            _, (d_x, *grads) = mx.vjp(forward, [x, *arrays_in(params)[0]], [d_out])
+        finally:
+            self.update(params)
+        return d_x, with_arrays(params, grads)
+
+    def num_parameters(self) -> int:
+        """The number of weights, biases and adapter entries, however they are stored."""
+        count = sum(array.size for array in arrays_in(self.parameters())[0])
+        for module in self.modules():
+            if "scales" in module and hasattr(module, "bits"):
+                stored = [module[name] for name in ("weight", "scales", "biases") if name in module]
+                count += math.prod(logical_shape(module)) - sum(array.size for array in stored)
+        return count
+
+    def _extra_repr(self) -> str:
+        changed = {k: v for k, v in vars(self.settings).items() if v != getattr(Settings, k)}
+        options = {"dims": self.dims, "hidden_dims": self.hidden_dims, **changed}
+        return ", ".join(f"{name}={value!r}" for name, value in options.items())
+
+
+def _checked_key(key: Any) -> mx.array:
+    if not (isinstance(key, mx.array) and key.shape == (2,) and key.dtype == mx.uint32):
+        raise ValueError(f"Expected key to come from mx.random.key(seed), received {key!r}.")
+    return key

@@ -1,0 +1,1 @@
+"""Everything that knows mlx-lm's models."""

@@ -1,0 +1,40 @@
+"""The options of a gated MLP, checked once."""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from .gate import ACTIVATIONS
+
+
+def positive_integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
+        raise ValueError(f"Expected {name} to be a positive integer, received {value!r}.")
+    return int(value)
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise ValueError(f"Expected {name} to be True or False, received {value!r}.")
+
+
+@dataclass(frozen=True)  # a tuple or a dict would join the state of the module that holds it
+class Settings:
+    activation: str = "silu"
+    recompute: bool = False
+    tile_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.activation, str) or self.activation not in ACTIVATIONS:
+            raise ValueError(
+                f"Expected activation to be one of {', '.join(ACTIVATIONS)}, "
+                f"received {self.activation!r}."
+            )
+        check_flag("recompute", self.recompute)
+        if self.tile_tokens is not None:
+            positive_integer("tile_tokens", self.tile_tokens)
+            if not self.recompute:
+                raise ValueError(
+                    f"Expected recompute=True with tile_tokens={self.tile_tokens}, received "
+                    "recompute=False: only that mode works in tiles."
+                )

@@ -1,0 +1,134 @@
+"""Run any per-token function a tile at a time, holding only its inputs for the backward pass."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import mlx.core as mx
+
+from .autodiff import after, is_floating, vjp_of_floats, with_vjp
+from .randomness import current_key, replaying
+from .trees import arrays_in, map_arrays, with_arrays
+
+Arrays = list[mx.array]
+
+# Fewer rows leave a GPU's matmuls waiting for their weights.
+MIN_TILE_TOKENS = 512
+
+
+def default_tile(tokens: int, width: int, shared: Any, least: int = MIN_TILE_TOKENS) -> int:
+    """A tile size for a function whose temporaries have ``width`` elements per token.
+
+    Tiling adds a float32 sum for each trainable weight in ``shared``, so a tile whose temporaries
+    are smaller than those weights saves nothing. Inputs under two tiles are left whole.
+    """
+    arrays, trainable = arrays_in(shared)
+    summed = sum(array.size for array, trains in zip(arrays, trainable, strict=True) if trains)
+    tiles = max(1, tokens // max(least, summed // width))
+    return max(1, -(-tokens // tiles))
+
+
+def recomputed(
+    fn: Callable[..., Any], shared: Any, *tokens: mx.array, tile: int | None = None
+) -> Any:
+    """Return ``fn(shared, *tokens)``, and run it again in the backward pass.
+
+    Results that the backward pass does not read cost nothing there, as MLX is lazy.
+
+    Args:
+        fn: Returns an array or a list of arrays. It must capture no array that needs a gradient,
+            and have no effect but to draw from the global generator, which is replayed.
+        shared: A tree of modules and arrays, which ``fn`` receives a copy of.
+        tokens: Arrays with one token per row. The first is floating.
+        tile: The most rows to give ``fn`` at once. Default: all.
+    """
+    tiles = _Tiles(fn, shared, tokens[0].shape[0], tile)
+    fresh = [True]
+
+    def forward(tokens: Arrays, params: Arrays, key: mx.array) -> Any:
+        if fresh and fresh.pop():  # advances the generator; jvp and vmap trace it again
+            return tiles.forward(tokens, params)
+        with replaying(key):
+            return tiles.forward(tokens, params)
+
+    def backward(tokens: Arrays, params: Arrays, key: mx.array, d_output: Any) -> Any:
+        with replaying(key):
+            _, d_tokens, d_params = tiles.vjp(tokens, params, arrays_in(d_output)[0])
+        return d_tokens, d_params, mx.zeros_like(key)
+
+    return with_vjp(forward, backward, list(tokens), arrays_in(shared)[0], current_key())
+
+
+def summed(
+    fn: Callable[..., mx.array], shared: Any, *tokens: mx.array, weights: mx.array, tile: int
+) -> mx.array:
+    """Return ``sum(weights * fn(shared, *tokens))``, for an ``fn`` with one number per token.
+
+    The arguments are those of ``recomputed``; ``weights`` gets no gradient. A sum's gradient is
+    known up to a factor, so each tile's is taken at once, and nothing runs twice.
+    """
+    tiles = _Tiles(fn, shared, tokens[0].shape[0], tile)
+    inputs = [list(tokens), arrays_in(shared)[0]]
+    [values], *grads = tiles.vjp(*inputs, [weights])
+
+    def backward(total: mx.array, _: Any, factor: mx.array) -> Any:
+        scaled = map_arrays(lambda grad, _: (factor * grad).astype(grad.dtype), grads)
+        return mx.zeros_like(total), scaled
+
+    return with_vjp(
+        lambda total, _: total, backward, mx.stop_gradient((weights * values).sum()), inputs
+    )
+
+
+class _Tiles:
+    """``fn`` over slices of rows. Each waits for the last, or MLX would hold them all at once."""
+
+    def __init__(self, fn: Callable[..., Any], shared: Any, count: int, tile: int | None) -> None:
+        self.fn = fn
+        self.shared = with_arrays(shared, arrays_in(shared)[0])
+        self.trainable = arrays_in(shared)[1]
+        edges = [*range(0, count, tile), count] if tile and count else [0, count]
+        self.slices = [slice(*pair) for pair in pairwise(edges)]
+
+    def forward(self, tokens: Arrays, params: Arrays) -> Any:
+        shared = with_arrays(self.shared, params)
+        outputs: list[Arrays] = []
+        done: Arrays = []
+        for rows in self.slices:
+            x, *rest = (array[rows] for array in tokens)
+            output = self.fn(shared, after(x, *done), *rest)
+            outputs.append(done := arrays_in(output)[0])
+        return with_arrays(output, _join(outputs))
+
+    def vjp(self, tokens: Arrays, params: Arrays, d_outputs: Arrays) -> tuple[Arrays, ...]:
+        """The outputs, and the gradients of ``tokens`` and of ``params``."""
+        n = len(tokens)
+
+        def fn(arrays: Arrays) -> Any:
+            return self.fn(with_arrays(self.shared, arrays[n:]), *arrays[:n])
+
+        outputs, d_tokens = [], []
+        totals: Arrays = []
+        done: Arrays = []
+        for rows in self.slices:
+            d_tile = [array[rows] for array in d_outputs]
+            tile = [array[rows] for array in tokens]
+            tile = [after(t, *d_tile, *done) if is_floating(t) else t for t in tile]
+            output, grads = vjp_of_floats(fn, tile + params, d_tile)
+            outputs.append(output)
+            d_tokens.append(grads[:n])
+            totals = list(map(_add_wide, totals, grads[n:])) if totals else grads[n:]
+            # Waiting for a frozen weight's gradient would compute it.
+            done = grads[:n] + [
+                t for t, trains in zip(totals, self.trainable, strict=True) if trains
+            ]
+        d_params = [total.astype(param.dtype) for total, param in zip(totals, params, strict=True)]
+        return _join(outputs), _join(d_tokens), d_params
+
+
+def _add_wide(total: mx.array, term: mx.array) -> mx.array:
+    return total.astype(mx.result_type(total.dtype, mx.float32)) + term
+
+
+def _join(tiles: Sequence[Arrays]) -> Arrays:
+    return [mx.concatenate(list(pieces)) for pieces in zip(*tiles, strict=True)]

@@ -1,0 +1,39 @@
+"""Take the arrays out of modules and put others in, leaving the originals untouched."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+
+def map_arrays(fn: Callable[[mx.array, bool], Any], tree: Any, trainable: bool = True) -> Any:
+    """Copy a tree of modules and containers, with ``fn(array, is_trainable)`` for each array."""
+    if isinstance(tree, mx.array):
+        return fn(tree, trainable)
+    if isinstance(tree, nn.Module):
+        twin = dict.__new__(type(tree))
+        vars(twin).update(vars(tree))
+        for key, value in tree.items():
+            trains = trainable and tree.trainable_parameter_filter(tree, key, value)
+            twin[key] = map_arrays(fn, value, trains)
+        return twin
+    if isinstance(tree, dict):
+        return {key: map_arrays(fn, value, trainable) for key, value in tree.items()}
+    if isinstance(tree, (list, tuple)):
+        items = [map_arrays(fn, value, trainable) for value in tree]
+        return getattr(tree, "_make", type(tree))(items)
+    return tree
+
+
+def arrays_in(tree: Any) -> tuple[list[mx.array], list[bool]]:
+    """Every array of ``tree``, and whether each is trainable."""
+    found: list[tuple[mx.array, bool]] = []
+    map_arrays(lambda *entry: found.append(entry), tree)
+    return [array for array, _ in found], [trainable for _, trainable in found]
+
+
+def with_arrays(tree: Any, arrays: Iterable[mx.array]) -> Any:
+    """A copy of ``tree`` that holds ``arrays``, in the order of ``arrays_in``."""
+    remaining = iter(arrays)
+    return map_arrays(lambda *_: next(remaining), tree)
