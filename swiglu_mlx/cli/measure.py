@@ -1,0 +1,57 @@
+"""The time, memory and error of a step: a function that returns arrays without evaluating them."""
+
+import gc
+import time
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+
+from ..trees import arrays_in
+
+
+def peak_bytes(step: Callable[[], Any]) -> int:
+    """The most memory in use while evaluating ``step()``, above what was in use before.
+
+    Evaluate the weights and inputs first, or they are counted. Resets MLX's peak counter.
+    """
+    before = _settled_bytes()
+    mx.reset_peak_memory()
+    mx.eval(step())
+    mx.synchronize()
+    return max(0, mx.get_peak_memory() - before)
+
+
+def held_bytes(step: Callable[[], tuple[Any, Any]]) -> int:
+    """The memory that the forward pass of ``loss, grads = step()`` leaves for the backward pass."""
+    before = _settled_bytes()
+    loss, _grads = step()  # while they wait, so does all that they need
+    mx.eval(loss)
+    return _settled_bytes() - before
+
+
+def seconds(step: Callable[[], Any], repeats: int = 3) -> float:
+    """The shortest time to evaluate ``step()``. Run a compiled step once beforehand."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        mx.eval(step())
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def relative_error(found: Any, expected: Any) -> float:
+    """``|found - expected| / |expected|``, each a tree of arrays taken as one vector."""
+    with mx.stream(mx.cpu):  # only the CPU has float64
+        error = size = mx.array(0, mx.float64)
+        for ours, theirs in zip(arrays_in(found)[0], arrays_in(expected)[0], strict=True):
+            ours, theirs = ours.astype(mx.float64), theirs.astype(mx.float64)
+            error = error + mx.square(ours - theirs).sum()
+            size = size + mx.square(theirs).sum()
+        return float(mx.where(error == 0, error, mx.sqrt(error / size)))
+
+
+def _settled_bytes() -> int:
+    gc.collect()
+    mx.synchronize()  # MLX frees a step's temporaries after its results are ready
+    return mx.get_active_memory()
