@@ -82,34 +82,33 @@ def vjp_of_floats(
     return outputs, [found[i] if i in found else mx.zeros_like(a) for i, a in enumerate(arrays)]
 
 
-@mx.custom_function
 def barrier(arrays: list[mx.array]) -> list[mx.array]:
     """The same arrays, none available before all are.
 
     ``mx.compile`` cannot see through it either, so it does not merge work that is repeated on
     the results with the original. (``mx.depends`` does both, but has no vmap or jvp.)
     """
-    return arrays
+    return _barrier(arrays)
 
 
-barrier.vjp(lambda _, d_arrays, __: d_arrays)
-
-
-@barrier.vmap
-def _(arrays: list[mx.array], axes: list[int | None]) -> tuple[list[mx.array], list[int]]:
+def _vmap_barrier(arrays: list[mx.array], axes: list[int | None]) -> tuple[Any, list[int]]:
     # Every result is batched: MLX's matmul goes wrong on two that are marked as unbatched.
     return barrier(mx.vmap(lambda *same: list(same), tuple(axes))(*arrays)), [0] * len(arrays)
+
+
+def _identity_with_vjp(backward: Callable[[Any], Any]) -> Any:
+    function = mx.custom_function(lambda arrays: arrays)
+    function.vjp(lambda _, d_arrays, __: backward(d_arrays))
+    return function
+
+
+_barrier = _identity_with_vjp(lambda d_arrays: d_arrays)
+_barrier.vmap(_vmap_barrier)
 
 
 def after(array: mx.array, *earlier: mx.array) -> mx.array:
     """``array``, not available before ``earlier`` are."""
     return barrier([array, *map(mx.stop_gradient, earlier)])[0] if earlier else array
-
-
-def _identity_with_vjp(values: Any, backward: Callable[[Any], Any]) -> Any:
-    function = mx.custom_function(lambda same: same)
-    function.vjp(lambda _, d_values, __: backward(d_values))
-    return function(values)
 
 
 def prompt_gradients(x: mx.array, params: list[mx.array]) -> tuple[mx.array, list[mx.array]]:
@@ -134,6 +133,6 @@ def prompt_gradients(x: mx.array, params: list[mx.array]) -> tuple[mx.array, lis
         d_x, _, *d_params = grads
         return [d_x, after(d_x, *d_params), *d_params]
 
-    both = _identity_with_vjp([x, mx.stop_gradient(x)], choose)
-    x, _, *params = _identity_with_vjp(both + _identity_with_vjp(params, notice), offer)
+    both = _identity_with_vjp(choose)([x, mx.stop_gradient(x)])
+    x, _, *params = _identity_with_vjp(offer)(both + _identity_with_vjp(notice)(params))
     return x, params

@@ -24,10 +24,10 @@ def project(projection: Projection, x: mx.array) -> mx.array:
     """``projection`` of ``x``. Holds ``x``."""
 
     def backward(projection: Projection, x: mx.array, d_y: mx.array) -> tuple[Any, ...]:
-        wide_d_y = widened(d_y, d_y.dtype)
-        d_x = projection.input_grad(wide_d_y).astype(x.dtype)
-        # Without the barrier, mx.compile would keep the forward's widened x instead.
-        return projection.param_grads(widened(after(x, d_y), d_y.dtype), wide_d_y), d_x
+        x = after(x, d_y)  # or mx.compile would hold the forward's widened x
+        d_y = widened(d_y, projection.weight)
+        d_x = projection.input_grad(d_y)
+        return projection.param_grads(x.astype(d_y.dtype), d_y), d_x.astype(x.dtype)
 
     return with_vjp(_forward, backward, projection, x)
 
@@ -40,18 +40,16 @@ def gate_and_project(
     def forward(down: Projection, gate: mx.array, up: mx.array) -> mx.array:
         return _forward(down, gate_forward(activation, gate, up))
 
-    def backward(
-        down: Projection, gate: mx.array, up: mx.array, d_out: mx.array
-    ) -> tuple[Any, ...]:
+    def backward(down: Projection, gate: mx.array, up: mx.array, d_out: mx.array) -> Any:
         gate, up, d_out = barrier([gate, up, d_out])  # or mx.compile would hold the forward's h
-        wide_d_out = widened(d_out, d_out.dtype)
-        d_h = down.input_grad(wide_d_out).astype(gate.dtype)
+        d_out = widened(d_out, down.weight)
+        d_h = down.input_grad(d_out).astype(gate.dtype)
         h, d_gate, d_up = gate_backward(activation, gate, up, d_h)
-        return down.param_grads(widened(h, d_out.dtype), wide_d_out), d_gate, d_up
+        return down.param_grads(h.astype(d_out.dtype), d_out), d_gate, d_up
 
     return with_vjp(forward, backward, down, gate, up)
 
 
 def _forward(projection: Projection, x: mx.array) -> mx.array:
     dtype = projection.output_dtype(x)
-    return projection.forward(widened(x, dtype)).astype(dtype)
+    return projection.forward(widened(x, projection.weight, dtype)).astype(dtype)

@@ -23,6 +23,10 @@ def has_fast_blas() -> bool:
     return sys.platform == "darwin" or hasattr(ctypes.CDLL(None), "cblas_sgemm")
 
 
+def runs_on_fast_blas() -> bool:
+    return gpu_backend() is None and has_fast_blas()
+
+
 def describe_blas() -> str:
     if sys.platform == "darwin":
         return "Accelerate"

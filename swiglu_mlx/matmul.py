@@ -11,22 +11,30 @@ import mlx.core as mx
 from . import device
 from .autodiff import after
 
-# With fewer rows, converting a weight to float32 costs more than BLAS saves.
-BLAS_MIN_ROWS = 2
+# With fewer rows per matrix, converting it to float32 can cost more than BLAS saves.
+MIN_ROWS_TO_WIDEN = 4
+MIN_ROWS_TO_DEQUANTIZE = 32
 
 
-def blas_pays(x: mx.array) -> bool:
-    """Whether to multiply ``x`` in float32. On the CPU, only that reaches BLAS."""
-    return (
-        x.size >= BLAS_MIN_ROWS * x.shape[-1]
-        and device.gpu_backend() is None
-        and device.has_fast_blas()
-    )
+def blas_pays(x: mx.array, weight: mx.array) -> bool:
+    """Whether to multiply ``x`` by ``weight`` in float32. On the CPU, only that reaches BLAS."""
+    matrices = len(weight) if weight.ndim == 3 else 1
+    rows = MIN_ROWS_TO_DEQUANTIZE if weight.dtype == mx.uint32 else MIN_ROWS_TO_WIDEN
+    return x.size >= rows * matrices * x.shape[-1] and device.runs_on_fast_blas()
 
 
-def widened(x: mx.array, dtype: mx.Dtype) -> mx.array:
-    """``x`` ready for products whose result is wanted in ``dtype``."""
-    return x.astype(mx.float32 if dtype.size < 4 and blas_pays(x) else dtype)
+def widened(x: mx.array, weight: mx.array, dtype: mx.Dtype | None = None) -> mx.array:
+    """``x`` ready for a product with ``weight`` that is wanted in ``dtype``, or else in its own."""
+    dtype = dtype or x.dtype
+    return x.astype(mx.float32 if dtype.size < 4 and blas_pays(x, weight) else dtype)
+
+
+def at_least_float32(x: mx.array) -> mx.array:
+    return x.astype(mx.float32) if x.dtype.size < 4 else x
+
+
+def as_rows(x: mx.array) -> mx.array:
+    return x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
 
 
 def like(weight: mx.array, x: mx.array) -> mx.array:
@@ -45,16 +53,17 @@ def matmul(
 
 
 def quantized_matmul(
-    x: mx.array, *packed: mx.array | None, experts: mx.array | None, **options: Any
+    x: mx.array, experts: mx.array | None, *packed: Any, **options: Any
 ) -> mx.array:
     if experts is None:
         return mx.quantized_matmul(x, *packed, **options)
-    return mx.gather_qmm(x, *packed, rhs_indices=experts, sorted_indices=True, **options)
+    options.update(rhs_indices=experts, sorted_indices=True)
+    return mx.gather_qmm(x, *packed, **options)
 
 
 def weight_grad(x: mx.array, d_y: mx.array, experts: mx.array | None, count: int) -> mx.array:
     """``d_y.T @ x`` over all rows, or over the rows of each of ``count`` experts."""
-    x, d_y = x.reshape(-1, x.shape[-1]), d_y.reshape(-1, d_y.shape[-1])
+    x, d_y = as_rows(x), as_rows(d_y)
     if experts is None:
         return d_y.T @ x
     sizes = mx.zeros(count, mx.uint32).at[experts].add(1)
@@ -69,8 +78,7 @@ def bias_rows(bias: mx.array, experts: mx.array | None) -> mx.array:
 def bias_grad(bias: mx.array | None, d_y: mx.array, experts: mx.array | None) -> mx.array | None:
     if bias is None:
         return None
-    # A half-precision sum of many rows would stall.
-    rows = d_y.reshape(-1, d_y.shape[-1]).astype(mx.result_type(d_y.dtype, mx.float32))
+    rows = at_least_float32(as_rows(d_y))  # a half-precision sum of many rows would stall
     if experts is None:
         return rows.sum(0).astype(bias.dtype)
     return mx.zeros(bias.shape, rows.dtype).at[experts].add(rows).astype(bias.dtype)

@@ -10,16 +10,27 @@ from typing import Any
 
 import mlx.core as mx
 
+from . import device
 from .autodiff import prompt_gradients
 from .backward import gate_and_project, project
 from .gate import ACTIVATIONS, Activation, gate_forward, matched
 from .kinds import Rescale, kind_of, logical_shape, read
+from .matmul import as_rows
 from .projections import Projection
 from .settings import Settings
 from .tiling import MIN_TILE_TOKENS, default_tile, recomputed
 from .trees import arrays_in, map_arrays
 
 Layers = Sequence[Any]
+
+# An input with fewer elements has only kilobytes to save, at a fixed cost that would show.
+SMALL_INPUT = 2**14
+
+
+def lean_pays(x: mx.array, settings: Settings) -> bool:
+    """Whether to train on ``x`` with the lean backward pass, rather than with plain autodiff."""
+    slow_otherwise = x.itemsize < 4 and device.runs_on_fast_blas()
+    return settings.recompute or x.size * (4 if slow_otherwise else 1) >= SMALL_INPUT
 
 
 def gated_mlp(layers: Layers, x: mx.array, settings: Settings) -> mx.array:
@@ -43,7 +54,7 @@ def run(
     x, layers = _with_prompt_gradients(x, layers, known)
     if not (settings.recompute and all(known)):  # unknown code must not run twice
         return body(layers, x, *choices)
-    tokens = [array.reshape(-1, array.shape[-1]) for array in (x, *choices)]
+    tokens = [as_rows(array) for array in (x, *choices)]
     tile = settings.tile_tokens or _default_tile(layers, *tokens)
     out = recomputed(body, layers, *tokens, tile=tile)
     return out.reshape(*x.shape[:-1], *out.shape[1:])

@@ -8,8 +8,17 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from .autodiff import after, is_floating
-from .matmul import bias_grad, bias_rows, blas_pays, like, matmul, quantized_matmul, weight_grad
+from .autodiff import after
+from .matmul import (
+    at_least_float32,
+    bias_grad,
+    bias_rows,
+    blas_pays,
+    like,
+    matmul,
+    quantized_matmul,
+    weight_grad,
+)
 
 
 class Dense(NamedTuple):
@@ -74,17 +83,15 @@ class Quantized(NamedTuple):
         )
 
     def _multiply(self, x: mx.array, transpose: bool) -> mx.array:
-        if not blas_pays(x):
+        if not blas_pays(x, self.weight):
             packed = self.weight, self.scales, self.biases
-            return quantized_matmul(
-                x, *packed, experts=self.experts, transpose=transpose, **self.format
-            )
+            return quantized_matmul(x, self.experts, *packed, transpose=transpose, **self.format)
         weight = self._dequantized(x, self.scales, self.biases)
         return matmul(x, weight.swapaxes(-1, -2) if transpose else weight, self.experts)
 
     def _dequantized(self, user: mx.array, scales: mx.array, biases: mx.array | None) -> mx.array:
         """A float32 matrix, made no sooner than ``user`` and for no one else."""
-        if is_floating(scales) and biases is not None:
+        if biases is not None:
             scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
         weight = after(self.weight, user)
         return mx.dequantize(weight, scales, biases, dtype=mx.float32, **self.format)
@@ -99,6 +106,10 @@ class LoRA(NamedTuple):
     scale: float
     keep: float  # the chance that dropout keeps an element
     key: mx.array | None
+
+    @property
+    def weight(self) -> mx.array:
+        return self.base.weight
 
     def output_dtype(self, x: mx.array) -> mx.Dtype:
         return self.base.output_dtype(x)
@@ -124,9 +135,7 @@ class LoRA(NamedTuple):
         )
 
     def _scaled(self, low: mx.array) -> mx.array:
-        return (
-            low.astype(mx.result_type(low.dtype, mx.float32)) * (self.scale / self.keep)
-        ).astype(low.dtype)
+        return (at_least_float32(low) * (self.scale / self.keep)).astype(low.dtype)
 
     def _dropped(self, x: mx.array) -> mx.array:
         if self.key is None:

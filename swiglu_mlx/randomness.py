@@ -8,7 +8,7 @@ import mlx.core as mx
 
 def current_key() -> mx.array:
     """The state of this thread's global generator."""
-    return mx.array(mx.random.state[0])
+    return mx.array(_state())
 
 
 def next_key() -> mx.array:
@@ -33,7 +33,10 @@ def _set_state(key: mx.array) -> None:
     # The state cannot be assigned, only overwritten in place. A draw first gives it a new array,
     # so that one which a caller has kept is not changed.
     mx.random.bernoulli()
-    state = mx.random.state[0]
-    if state is not mx.random.state[0]:
-        raise RuntimeError(f"The random state of MLX {mx.__version__} cannot be replayed.")
-    state[...] = key
+    if _state() is not _state():
+        raise RuntimeError("This release of MLX does not let its random state be replayed.")
+    _state()[...] = key
+
+
+def _state() -> mx.array:
+    return mx.random.state[0]  # type: ignore[index]

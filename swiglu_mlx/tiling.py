@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from .autodiff import after, is_floating, vjp_of_floats, with_vjp
+from .matmul import at_least_float32
 from .randomness import current_key, replaying
 from .trees import arrays_in, map_arrays, with_arrays
 
@@ -67,7 +68,12 @@ def summed(
     The arguments are those of ``recomputed``; ``weights`` gets no gradient. A sum's gradient is
     known up to a factor, so each tile's is taken at once, and nothing runs twice.
     """
-    tiles = _Tiles(fn, shared, tokens[0].shape[0], tile)
+
+    def values_first(*args: Any) -> mx.array:
+        # Tiles wait for each other's gradients only. Values left for last would hold their inputs.
+        return with_vjp(lambda values: values, lambda values, d: after(d, values), fn(*args))
+
+    tiles = _Tiles(values_first, shared, tokens[0].shape[0], tile)
     inputs = [list(tokens), arrays_in(shared)[0]]
     [values], *grads = tiles.vjp(*inputs, [weights])
 
@@ -127,7 +133,7 @@ class _Tiles:
 
 
 def _add_wide(total: mx.array, term: mx.array) -> mx.array:
-    return total.astype(mx.result_type(total.dtype, mx.float32)) + term
+    return at_least_float32(total) + term
 
 
 def _join(tiles: Sequence[Arrays]) -> Arrays:

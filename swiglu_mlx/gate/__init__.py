@@ -38,7 +38,7 @@ def matched(gate: mx.array, up: mx.array) -> list[mx.array]:
     if gate.shape == up.shape and gate.dtype == up.dtype:
         return [gate, up]
     dtype = mx.result_type(gate, up)
-    return mx.broadcast_arrays(gate.astype(dtype), up.astype(dtype))
+    return list(mx.broadcast_arrays(gate.astype(dtype), up.astype(dtype)))
 
 
 def gate_forward(activation: Activation, gate: mx.array, up: mx.array) -> mx.array:
