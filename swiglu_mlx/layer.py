@@ -3,11 +3,12 @@
 import math
 from contextlib import nullcontext
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from .checkpoints import Layout, Weights, build_layer, load_layer, save_layer
 from .gate import check_floating, inference_gate
 from .kinds import logical_shape
 from .mlp import gated_mlp
@@ -108,6 +109,37 @@ class SwiGLU(nn.Module):
                 stored = [module[name] for name in ("weight", "scales", "biases") if name in module]
                 count += math.prod(logical_shape(module)) - sum(array.size for array in stored)
         return count
+
+    @classmethod
+    def from_state_dict(
+        cls, weights: Weights, layout: str | Layout = "hf", prefix: str = "", **options: Any
+    ) -> Self:
+        """A layer with the sizes, biases, dtypes and quantization of ``weights``.
+
+        Args:
+            weights: A mapping of MLX, NumPy or PyTorch arrays; the path of a .safetensors, .npz
+                or .gguf file; or a Hugging Face folder.
+            layout: How the weights are named and arranged: a ``Layout``, or the name of one.
+            prefix: The layer's path in a whole model, such as "model.layers.0.mlp".
+            **options: ``activation``, ``recompute`` and ``tile_tokens``. The default activation
+                is the one that the folder's config.json or the layout names, or else "silu".
+        """
+        return build_layer(cls, weights, layout, prefix, options)
+
+    def load_state_dict(
+        self, weights: Weights, layout: str | Layout = "hf", prefix: str = ""
+    ) -> Self:
+        """Replace every parameter, or raise and replace none. Arguments as ``from_state_dict``.
+
+        Sizes, biases, quantization and any stated activation must match the layer's. The dtypes
+        become those of ``weights``.
+        """
+        load_layer(self, weights, layout, prefix)
+        return self
+
+    def state_dict(self, layout: str | Layout = "hf", prefix: str = "") -> dict[str, mx.array]:
+        """The parameters as ``layout`` stores them. A layer with adapters raises."""
+        return save_layer(self, layout, prefix)
 
     def _extra_repr(self) -> str:
         changed = {k: v for k, v in vars(self.settings).items() if v != getattr(Settings, k)}
