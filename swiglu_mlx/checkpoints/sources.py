@@ -117,7 +117,8 @@ def _open_file(path: Path) -> dict[str, mx.array]:
         tensors = mx.load(str(path))
     except (RuntimeError, ValueError) as error:
         raise ValueError(
-            f"Cannot read {path}. It may be truncated, or a Git LFS pointer. MLX says: {error}"
+            f"Cannot read {path}. It may be truncated, be a Git LFS pointer, or hold a dtype that "
+            f"MLX does not read: {error}"
         ) from error
     assert isinstance(tensors, dict)  # as it is for each of these formats
     return tensors
