@@ -1,0 +1,120 @@
+"""Each row of docs/from-pytorch.md, beside the PyTorch habit that it replaces."""
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx.optimizers as optim
+import numpy as np
+import pytest
+import torch
+from mlx.utils import tree_flatten, tree_map
+
+from swiglu_mlx import SwiGLU
+
+BATCHES = np.random.default_rng(0).normal(size=(3, 5, 8)).astype(np.float32)
+
+
+class TorchSwiGLU(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate_proj, self.up_proj = torch.nn.Linear(8, 12), torch.nn.Linear(8, 12)
+        self.down_proj = torch.nn.Linear(12, 8)
+
+    def forward(self, x):
+        return self.down_proj(torch.nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+@pytest.fixture
+def theirs():
+    torch.manual_seed(0)
+    return TorchSwiGLU()
+
+
+@pytest.fixture
+def ours(theirs):
+    return SwiGLU.from_state_dict(theirs.state_dict())
+
+
+def our_grads(layer, batch):
+    return nn.value_and_grad(layer, lambda x: layer(x).square().sum())(mx.array(batch))[1]
+
+
+def their_grads(module, batch):
+    module(torch.from_numpy(batch)).square().sum().backward()
+    return {name: p.grad for name, p in module.named_parameters() if p.requires_grad}
+
+
+def assert_close(tree, tensors):
+    flat = dict(tree_flatten(tree))
+    assert flat.keys() == tensors.keys()
+    for name, tensor in tensors.items():
+        expected = tensor.detach().numpy()
+        np.testing.assert_allclose(flat[name], expected, atol=1e-5 * abs(expected).max())
+
+
+def test_gradients_start_from_zero_without_zero_grad(ours, theirs):
+    for batch in BATCHES:
+        theirs.zero_grad()
+        assert_close(our_grads(ours, batch), their_grads(theirs, batch))
+
+
+def test_adding_trees_accumulates_gradients(ours, theirs):
+    total = tree_map(mx.zeros_like, ours.trainable_parameters())
+    for batch in BATCHES:
+        total = tree_map(mx.add, total, our_grads(ours, batch))
+        accumulated = their_grads(theirs, batch)
+    assert_close(total, accumulated)
+
+
+def test_backward_returns_what_pytorch_stores(ours, theirs):
+    x = torch.tensor(BATCHES[0], requires_grad=True)
+    theirs(x).backward(torch.from_numpy(BATCHES[1]))
+    d_x, grads = ours.backward(mx.array(BATCHES[0]), mx.array(BATCHES[1]))
+    assert_close(
+        {"x": d_x, **grads}, {"x": x.grad} | {n: p.grad for n, p in theirs.named_parameters()}
+    )
+
+
+def test_update_is_the_optimizers_step(ours, theirs):
+    our_sgd, their_sgd = optim.SGD(0.05), torch.optim.SGD(theirs.parameters(), 0.05)
+    for batch in BATCHES:
+        our_sgd.update(ours, our_grads(ours, batch))
+        their_sgd.zero_grad()
+        their_grads(theirs, batch)
+        their_sgd.step()
+    assert_close(ours.parameters(), dict(theirs.named_parameters()))
+
+
+def test_a_stream_picks_the_device_and_nothing_moves(ours, theirs):
+    weight, x = ours.gate_proj.weight, BATCHES[0]
+    with mx.stream(mx.cpu):
+        on_cpu = ours(mx.array(x))
+    assert_close({"out": on_cpu}, {"out": theirs.to("cpu")(torch.from_numpy(x))})
+    assert ours.gate_proj.weight is weight
+
+
+def test_set_dtype_rounds_as_to_does(ours, theirs):
+    ours.set_dtype(mx.bfloat16)
+    assert ours.up_proj.weight.dtype == mx.bfloat16
+    assert ours.up_proj.weight.tolist() == theirs.to(torch.bfloat16).up_proj.weight.tolist()
+
+
+def test_eval_changes_neither_outputs_nor_gradients(ours, theirs):
+    assert ours.training
+    expected = their_grads(theirs, BATCHES[0])
+    out = theirs(torch.from_numpy(BATCHES[0]))
+    for switch, training in ((ours.eval, False), (ours.train, True)):
+        switch()
+        assert ours.training is ours.up_proj.training is training
+        assert_close({"out": ours(mx.array(BATCHES[0]))}, {"out": out})
+        assert_close(our_grads(ours, BATCHES[0]), expected)
+
+
+def test_flattened_parameters_are_the_named_parameters(ours, theirs):
+    assert_close(ours.parameters(), dict(theirs.named_parameters()))
+    assert ours.num_parameters() == sum(p.numel() for p in theirs.parameters())
+
+
+def test_freeze_is_requires_grad_false(ours, theirs):
+    ours.up_proj.freeze()
+    theirs.up_proj.requires_grad_(False)
+    assert_close(our_grads(ours, BATCHES[0]), their_grads(theirs, BATCHES[0]))
