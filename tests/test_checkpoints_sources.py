@@ -134,7 +134,7 @@ def test_a_layer_outlives_its_file(suffix, tmp_path):
     path = tmp_path / f"weights{suffix}"
     SAVERS[suffix](path, checkpoint())
     layers = SwiGLU.from_state_dict(path), SwiGLU(4, 6, bias=True).load_state_dict(str(path))
-    SAVERS[suffix](path, checkpoint(seed=1))
+    path.write_bytes(bytes(path.stat().st_size))  # in place, so that an open handle sees it
     for layer in layers:
         assert_identical(layer.state_dict(), checkpoint())
 

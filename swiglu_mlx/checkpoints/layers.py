@@ -40,7 +40,8 @@ def build_layer(
             linear = nn.QuantizedLinear if quantization else nn.Linear
             layer[role] = linear(inputs, outputs, bias, **(quantization or {}))
     mx.eval(params)  # until now they depend on the file
-    return layer.update(params)
+    layer.update(params)
+    return layer
 
 
 def load_layer(layer: nn.Module, weights: Weights, layout: str | Layout, prefix: str) -> None:
