@@ -37,11 +37,12 @@ def trace(
 
     Casts to ``precision`` or wider are left out. Raises if ``fn`` reads an input's value.
     """
+    names = [name for name, _ in inputs]
     stops: list[int] = []
 
     def counted(*arrays: mx.array) -> list[mx.array]:
         outputs = fn(*arrays)
-        indices = {"indices": a for (n, _), a in zip(inputs, arrays, strict=True) if n == "indices"}
+        indices = {"indices": arrays[names.index("indices")]} if "indices" in names else {}
         stops.extend(_count_stops(output, indices) for output in outputs)
         return outputs
 
@@ -52,7 +53,7 @@ def trace(
         label: array.item() if array.ndim == 0 else "an array"
         for label, array in header["constants"]["constants"]
     }
-    for (label, *_), (name, _) in zip(header["inputs"]["inputs"], inputs, strict=True):
+    for (label, *_), name in zip(header["inputs"]["inputs"], names, strict=True):
         found[label] = name
     for event in events:
         if event["type"] == "primitive":

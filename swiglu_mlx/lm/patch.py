@@ -11,7 +11,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from ..layer import SwiGLU
-from ..mlp import gated_mlp
+from ..mlp import gated_mlp, lean_pays
 from ..settings import Settings, check_flag
 from ..trees import arrays_in
 from .experts import gated_experts
@@ -123,11 +123,14 @@ def _lean_class(stock: Any) -> type:
 
 
 def _lean_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The module's result, or None if this call cannot be proved.
+    """The module's result, or None if this call is too small to gain or cannot be proved.
 
     Anything may have changed since ``patch``: an attribute, a child, a global, the class, the
     shape of the input. So each call is proved anew, which under ``mx.compile`` means once.
     """
+    arrays = arrays_in((args, kwargs))[0]
+    if not (arrays and lean_pays(arrays[0], module._lean_options)):
+        return None
     try:
         recipe = prove(_stock_view(module), args, kwargs)
     except Unproved as reason:
@@ -136,10 +139,9 @@ def _lean_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
         return None
     layers = [module[name] for name in recipe.names]
     settings = replace(module._lean_options, activation=recipe.activation)
-    x, *others = arrays_in((args, kwargs))[0]
     if recipe.routed:
-        return gated_experts(layers, x, others[0], settings)
-    return gated_mlp(layers, x, settings)
+        return gated_experts(layers, arrays[0], arrays[1], settings)
+    return gated_mlp(layers, arrays[0], settings)
 
 
 def _stock_class(module: nn.Module) -> Any:
@@ -166,7 +168,8 @@ def _walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     if not isinstance(module, nn.Module):
         raise TypeError(f"Expected an mlx.nn.Module, received {type(module).__name__}.")
     yield path, module
-    for name, child in tree_flatten(module.children(), is_leaf=nn.Module.is_module):
+    children: Any = tree_flatten(module.children(), is_leaf=nn.Module.is_module)
+    for name, child in children:
         yield from _walk(child, f"{path}.{name}" if path else name)
 
 

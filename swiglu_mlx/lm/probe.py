@@ -46,13 +46,15 @@ def linears_of(module: nn.Module) -> dict[str, Linear]:
     return {name: linear for name, child in children.items() if (linear := _as_linear(child))}
 
 
-def probe(module: nn.Module, linears: dict[str, Linear], args: Any, kwargs: Any) -> Probe:
-    """What ``module(*args, **kwargs)`` computes. The first two arrays are named x and indices.
+def probe(
+    module: nn.Module, linears: dict[str, Linear], dtype: mx.Dtype, args: Any, kwargs: Any
+) -> Probe:
+    """What ``module(*args, **kwargs)`` computes, if its projections return ``dtype``.
 
-    Nothing is evaluated or changed. Raises whatever the module raises, or ``SideEffect``.
+    The first two arrays are named x and indices. Nothing is evaluated or changed.
+    Raises whatever the module raises, or ``SideEffect``.
     """
     given, own = arrays_in((args, kwargs))[0], arrays_in(module)[0]
-    dtype = mx.result_type(given[0], *(d for linear in linears.values() for d in linear.dtypes))
     # Parameters are inputs too, so that a trainable number is never taken for a constant.
     names = ["x", "indices", *["an argument"] * len(given)][: len(given)]
     inputs: list[tuple[Hashable, mx.array]] = [
@@ -65,7 +67,7 @@ def probe(module: nn.Module, linears: dict[str, Linear], args: Any, kwargs: Any)
     def run(*arrays: mx.array) -> list[mx.array]:
         its_args, its_kwargs, twin = with_arrays((args, kwargs, module), arrays)
         for name, symbol in zip(linears, arrays[-len(linears) :], strict=True):
-            twin[name].__class__ = _stand_in(type(twin[name]))
+            twin[name].__class__ = _stand_in(twin[name].__class__)
             vars(twin[name])["_probe"] = name, symbol, linears[name].shape[-2], calls
         result = call_purely(lambda: twin(*its_args, **its_kwargs), trusted=_note_call.__code__)
         if not isinstance(result, mx.array):
@@ -90,7 +92,7 @@ def _note_call(self: nn.Module, *arrays: mx.array, **keywords: Any) -> mx.array:
 
 
 @cache
-def _stand_in(kind: type) -> type:
+def _stand_in(kind: Any) -> type:
     """A subclass, so that code which asks a projection for its type or weight gets the truth."""
     return type(kind.__name__, (kind,), {"__call__": _note_call})
 

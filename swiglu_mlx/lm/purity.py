@@ -34,14 +34,15 @@ def call_purely(fn: Callable[[], Any], trusted: CodeType) -> Any:
             return
         effect = None
         if event == "call":
-            effect = _first_write(frame.f_code)
+            effect = _first_hazard(frame.f_code)
         elif event == "c_call" and not _is_harmless(builtin):
             effect = f"calls {builtin.__qualname__}"
         if effect and not _handles_signal(frame):
             raise SideEffect(f"{frame.f_code.co_qualname} {effect}")
 
     previous: Any = sys.getprofile()
-    key = mx.random.state[0]
+    state: Any = mx.random.state
+    key = state[0]
     collecting = gc.isenabled()
     gc.disable()  # a finalizer would look like the watched code
     sys.setprofile(watch)
@@ -53,18 +54,20 @@ def call_purely(fn: Callable[[], Any], trusted: CodeType) -> Any:
             previous.enable()
         if collecting:
             gc.enable()
-        if mx.random.state[0] is not key:  # a draw replaces the array
-            mx.random.state[0][...] = key
+        if state[0] is not key:  # a draw replaces the array
+            state[0][...] = key
             raise SideEffect("it draws random numbers, as dropout does")
 
 
 @lru_cache(maxsize=1024)
-def _first_write(code: CodeType) -> str | None:
+def _first_hazard(code: CodeType) -> str | None:
     for step in dis.get_instructions(code):
         if step.opname in _WRITES or (
             step.opname == "STORE_DEREF" and step.argval in code.co_freevars
         ):
             return f"assigns to {step.argval or 'an item'}"
+        if step.opname == "LOAD_GLOBAL" and step.argval == "type":
+            return "asks for an exact type"  # which a stand-in would answer wrongly
     return None
 
 

@@ -16,7 +16,8 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..autodiff import is_floating
-from ..trees import arrays_in, with_arrays
+from ..kinds import kind_of
+from ..trees import arrays_in, snapshot
 from .expressions import Value, columns, parts, trace
 from .probe import Call, Linear, Probe, linears_of, output_of, probe
 from .purity import SideEffect
@@ -69,7 +70,7 @@ def recognize(module: nn.Module) -> Recipe | None:
     first = _first_projection(list(linears.values()))
     if first is None or not callable(module):
         return None
-    twin = with_arrays(module, arrays_in(module)[0])
+    twin = snapshot(module)
     for part in twin.modules():
         part._training = True  # train() would make a QQLinear dequantize its weight
     x = mx.zeros((2, 64, first.shape[-1]), mx.result_type(*first.dtypes or [mx.float32]))
@@ -83,16 +84,32 @@ def recognize(module: nn.Module) -> Recipe | None:
 
 
 def prove(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recipe:
-    """Prove ``module(*args, **kwargs)`` as things stand, or raise ``Unproved``."""
+    """Prove ``module(*args, **kwargs)`` as things stand, or raise ``Unproved``.
+
+    The first array among the arguments is the input. For experts, the second is the indices.
+    """
     linears, given = linears_of(module), arrays_in((args, kwargs))[0]
     if len(linears) < 2:
         raise NotGated("it has fewer than two projections")
-    if not (given and is_floating(given[0]) and given[0].ndim):
+    if not (is_floating(given[0]) and given[0].ndim):
         raise Unproved("its input is not a floating-point array of tokens")
+    dtype = mx.result_type(given[0], *(d for linear in linears.values() for d in linear.dtypes))
+    recipe = _prove_in(dtype, module, linears, args, kwargs)
+    if not all(kind_of(module[name]) for name in recipe.names):
+        # An unknown projection may return any dtype, and then a cast that did nothing here would.
+        other = mx.bfloat16 if dtype == mx.float32 else mx.float32
+        if _prove_in(other, module, linears, args, kwargs) != recipe:
+            raise Unproved("its gate depends on the dtype")
+    return recipe
+
+
+def _prove_in(
+    dtype: mx.Dtype, module: nn.Module, linears: dict[str, Linear], args: Any, kwargs: Any
+) -> Recipe:
     try:
-        seen = probe(module, linears, args, kwargs)
+        seen = probe(module, linears, dtype, args, kwargs)
     except SideEffect as effect:
-        raise Unproved(f"it may have a side effect: {effect}") from None
+        raise Unproved(f"it is not safe to run twice: {effect}") from None
     except Exception as error:  # the module's own code, or MLX's experimental export
         raise Unproved(f"it cannot be traced: {error}") from None
     if not _looks_gated(seen.calls, linears):
@@ -101,7 +118,7 @@ def prove(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R
     if len(names) > 3 or len(set(names)) < len(names):
         raise Unproved(f"it calls {len(names)} projections: {', '.join(names)}")
     routed = len(linears[names[-1]].shape) == 3
-    _check_wiring(seen, linears[names[-1]].shape[-2], given, routed)
+    _check_wiring(seen, linears[names[-1]].shape[-2], arrays_in((args, kwargs))[0], routed)
     return Recipe(*_match_gate(seen, linears), routed)
 
 
