@@ -8,7 +8,10 @@ except ImportError as error:
         "of the extras [cpu], [cuda12] or [cuda13], or run: pip install 'mlx[cpu]'"
     ) from error
 
+from .checkpoints import Layout
 from .gate import swiglu
 from .layer import SwiGLU, llama_hidden_dims
+from .lm.loss import lm_loss
+from .lm.patch import patch, unpatch
 
-__all__ = ["SwiGLU", "llama_hidden_dims", "swiglu"]
+__all__ = ["Layout", "SwiGLU", "llama_hidden_dims", "lm_loss", "patch", "swiglu", "unpatch"]

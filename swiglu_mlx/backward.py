@@ -14,9 +14,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from .autodiff import after, barrier, with_vjp
+from .autodiff import barrier, with_vjp
 from .gate import Activation, gate_backward, gate_forward
-from .matmul import widened
+from .matmul import like, widened
 from .projections import Projection
 
 
@@ -24,10 +24,9 @@ def project(projection: Projection, x: mx.array) -> mx.array:
     """``projection`` of ``x``. Holds ``x``."""
 
     def backward(projection: Projection, x: mx.array, d_y: mx.array) -> tuple[Any, ...]:
-        x = after(x, d_y)  # or mx.compile would hold the forward's widened x
         d_y = widened(d_y, projection.weight)
         d_x = projection.input_grad(d_y)
-        return projection.param_grads(x.astype(d_y.dtype), d_y), d_x.astype(x.dtype)
+        return projection.param_grads(like(x, d_y), d_y), d_x.astype(x.dtype)
 
     return with_vjp(_forward, backward, projection, x)
 

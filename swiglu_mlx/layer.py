@@ -11,10 +11,10 @@ import mlx.nn as nn
 from .checkpoints import Layout, Weights, build_layer, load_layer, save_layer
 from .gate import check_floating, inference_gate
 from .kinds import logical_shape
-from .mlp import gated_mlp
+from .mlp import gated_mlp, lean_pays
 from .randomness import replaying
 from .settings import Settings, check_flag, positive_integer
-from .trees import arrays_in, with_arrays
+from .trees import arrays_in, snapshot, with_arrays
 
 
 def llama_hidden_dims(dims: int, multiple_of: int = 256, multiplier: float | None = None) -> int:
@@ -34,8 +34,9 @@ class SwiGLU(nn.Module):
     """The gated feed-forward layer, ``down_proj(silu(gate_proj(x)) * up_proj(x))``.
 
     In training it holds only the outputs of ``gate_proj`` and ``up_proj`` for the backward pass.
-    In eval mode it is plain MLX ops, so it exports and compiles shapeless. The three projections
-    are ``nn.Linear`` children, which may be quantized, adapted, sharded or replaced.
+    In eval mode it is plain MLX ops, so it exports and compiles shapeless; so it is on inputs of
+    a few kilobytes. The three projections are ``nn.Linear`` children, which may be quantized,
+    adapted, sharded or replaced.
 
     Args:
         dims: The width of the input and the output.
@@ -76,7 +77,7 @@ class SwiGLU(nn.Module):
         if x.shape[-1:] != (self.dims,):
             raise ValueError(f"Expected x of shape (..., {self.dims}), received {x.shape}.")
         layers = gate_proj, up_proj, down_proj = self.gate_proj, self.up_proj, self.down_proj
-        if self.training:
+        if self.training and lean_pays(x, self.settings):
             return gated_mlp(layers, x, self.settings)
         return down_proj(inference_gate(self.settings.activation)(gate_proj(x), up_proj(x)))
 
@@ -93,12 +94,9 @@ class SwiGLU(nn.Module):
         params = self.trainable_parameters()
 
         def forward(x: mx.array, *arrays: mx.array) -> mx.array:
-            return self.update(with_arrays(params, arrays))(x)
+            return snapshot(self).update(with_arrays(params, arrays))(x)
 
-        try:
-            _, (d_x, *grads) = mx.vjp(forward, [x, *arrays_in(params)[0]], [d_out])
-        finally:
-            self.update(params)
+        _, (d_x, *grads) = mx.vjp(forward, [x, *arrays_in(params)[0]], [d_out])
         return d_x, with_arrays(params, grads)
 
     def num_parameters(self) -> int:

@@ -37,9 +37,12 @@ def as_rows(x: mx.array) -> mx.array:
     return x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
 
 
-def like(weight: mx.array, x: mx.array) -> mx.array:
-    """``weight`` in the dtype of ``x``, converted for this one use and no sooner."""
-    return weight if weight.dtype == x.dtype else after(weight, x).astype(x.dtype)
+def like(array: mx.array, other: mx.array) -> mx.array:
+    """``array`` in the dtype of ``other``, converted no sooner, and for this one use.
+
+    ``mx.compile`` would otherwise hold the forward pass's conversion for the backward pass.
+    """
+    return array if array.dtype == other.dtype else after(array, other).astype(other.dtype)
 
 
 def matmul(

@@ -10,7 +10,6 @@ import mlx.core as mx
 
 from .autodiff import after
 from .matmul import (
-    at_least_float32,
     bias_grad,
     bias_rows,
     blas_pays,
@@ -98,7 +97,7 @@ class Quantized(NamedTuple):
 
 
 class LoRA(NamedTuple):
-    """``y = base(x) + scale * b(a(dropout(x)))``, where only the rank is ever scaled."""
+    """``y = base(x) + scale * b(a(dropout(x)))``"""
 
     base: Dense | Quantized
     a: Dense
@@ -115,27 +114,33 @@ class LoRA(NamedTuple):
         return self.base.output_dtype(x)
 
     def forward(self, x: mx.array) -> mx.array:
-        low = self._scaled(self.a.forward(self._dropped(self._in_range(x))))
-        return self.b.forward(low, plus=self.base.forward(x))
+        kept = self._dropped(self._in_range(x))
+        a, b = self._factors(kept.dtype)
+        return b.forward(a.forward(kept), plus=self.base.forward(x))
 
     def input_grad(self, d_y: mx.array) -> mx.array:
-        d_low = self._scaled(self.b.input_grad(self._in_range(d_y)))
-        d_x = self.base.input_grad(d_y)
+        d_x, d_update = self.base.input_grad(d_y), self._in_range(d_y)
+        a, b = self._factors(d_update.dtype)
         if self.key is None:
-            return self.a.input_grad(d_low, plus=d_x)
-        return d_x + self._dropped(self.a.input_grad(d_low))
+            return a.input_grad(b.input_grad(d_update), plus=d_x)
+        return d_x + self._dropped(a.input_grad(b.input_grad(d_update)))
 
     def param_grads(self, x: mx.array, d_y: mx.array) -> "LoRA":
-        kept, d_update = self._dropped(self._in_range(x)), self._in_range(d_y)
+        d_update = self._in_range(d_y)
+        kept = self._dropped(like(x, d_update))
+        a, b = self._factors(d_update.dtype)
+        d_scaled_b = self.b.param_grads(a.forward(kept), d_update)
         return self._replace(
             base=self.base.param_grads(x, d_y),
-            a=self.a.param_grads(kept, self._scaled(self.b.input_grad(d_update))),
-            b=self.b.param_grads(self._scaled(self.a.forward(kept)), d_update),
+            a=self.a.param_grads(kept, b.input_grad(d_update)),
+            b=d_scaled_b._replace(weight=self.scale / self.keep * d_scaled_b.weight),
             key=_no_grad(self.key),
         )
 
-    def _scaled(self, low: mx.array) -> mx.array:
-        return (at_least_float32(low) * (self.scale / self.keep)).astype(low.dtype)
+    def _factors(self, dtype: mx.Dtype) -> tuple[Dense, Dense]:
+        """Casting and scaling the small factors spares the T x H arrays both passes."""
+        a, b = self.a.weight, self.scale / self.keep * self.b.weight
+        return self.a._replace(weight=a.astype(dtype)), self.b._replace(weight=b.astype(dtype))
 
     def _dropped(self, x: mx.array) -> mx.array:
         if self.key is None:

@@ -9,7 +9,7 @@ import mlx.core as mx
 from .autodiff import after, is_floating, vjp_of_floats, with_vjp
 from .matmul import at_least_float32
 from .randomness import current_key, replaying
-from .trees import arrays_in, map_arrays, with_arrays
+from .trees import arrays_in, map_arrays, snapshot, with_arrays
 
 Arrays = list[mx.array]
 
@@ -91,7 +91,7 @@ class _Tiles:
 
     def __init__(self, fn: Callable[..., Any], shared: Any, count: int, tile: int | None) -> None:
         self.fn = fn
-        self.shared = with_arrays(shared, arrays_in(shared)[0])
+        self.shared = snapshot(shared)
         self.trainable = arrays_in(shared)[1]
         edges = [*range(0, count, tile), count] if tile and count else [0, count]
         self.slices = [slice(*pair) for pair in pairwise(edges)]

@@ -33,6 +33,11 @@ def arrays_in(tree: Any) -> tuple[list[mx.array], list[bool]]:
     return [array for array, _ in found], [trainable for _, trainable in found]
 
 
+def snapshot(tree: Any) -> Any:
+    """A copy of ``tree`` that shares its arrays."""
+    return map_arrays(lambda array, _: array, tree)
+
+
 def with_arrays(tree: Any, arrays: Iterable[mx.array]) -> Any:
     """A copy of ``tree`` that holds ``arrays``, in the order of ``arrays_in``."""
     remaining = iter(arrays)
