@@ -71,7 +71,9 @@ def logical_shape(module: Any) -> tuple[int, ...]:
     """The shape of a known module's weight, (..., outputs, inputs), as if it were not packed."""
     base = module.get("linear", module)
     *leading, width = base.weight.shape
-    return (*leading, width * 32 // base.bits if "scales" in base else width)
+    if "scales" in base:  # mlx-lm's experts leave the mode's default as None
+        width = width * 32 // (base.bits or (8 if base.mode == "mxfp8" else 4))
+    return (*leading, width)
 
 
 def _base(module: Any, experts: mx.array | None) -> Dense | Quantized:

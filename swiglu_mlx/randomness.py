@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 
 import mlx.core as mx
 
 
 def current_key() -> mx.array:
     """The state of this thread's global generator."""
-    return mx.array(_state())
+    return copy(_state())
 
 
 def next_key() -> mx.array:

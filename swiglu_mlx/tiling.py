@@ -1,7 +1,6 @@
 """Run any per-token function a tile at a time, holding only its inputs for the backward pass."""
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from typing import Any
 
 import mlx.core as mx
@@ -93,8 +92,9 @@ class _Tiles:
         self.fn = fn
         self.shared = snapshot(shared)
         self.trainable = arrays_in(shared)[1]
-        edges = [*range(0, count, tile), count] if tile and count else [0, count]
-        self.slices = [slice(*pair) for pair in pairwise(edges)]
+        self.slices = [slice(None)]
+        if tile and tile < count:
+            self.slices = [slice(start, start + tile) for start in range(0, count, tile)]
 
     def forward(self, tokens: Arrays, params: Arrays) -> Any:
         shared = with_arrays(self.shared, params)
