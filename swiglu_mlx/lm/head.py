@@ -1,0 +1,130 @@
+"""Split a language model into its trunk, which runs the blocks, and its head: all that follows.
+
+The head is the model's own ``__call__``, on a copy whose trunk hands back given hidden states.
+So tied embeddings, multipliers and soft caps need no code here.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ..trees import arrays_in, map_arrays, with_arrays
+from .per_token import NotPerToken, weights_read
+from .purity import SideEffect, call_purely
+
+
+class Head(NamedTuple):
+    """``logits(weights, rows)`` maps hidden states, (tokens, width), to (tokens, vocabulary)."""
+
+    logits: Callable[[Any, mx.array], mx.array]
+    weights: Any  # the model, holding only the arrays that the head reads
+
+
+def run_recording(model: nn.Module, ids: mx.array) -> tuple[mx.array, list[Any]]:
+    """``model(ids)``, and what each call to its trunk returned."""
+    trunk = _find_trunk(model)
+    results: list[Any] = []
+    if trunk is None:
+        return model(ids), results
+    kind = type(trunk)
+
+    def record(*args: Any, **kwargs: Any) -> Any:
+        result = kind.__call__(trunk, *args, **kwargs)
+        # A copy, as the head may write to it in place.
+        results.append(mx.array(result) if isinstance(result, mx.array) else result)
+        return result
+
+    _divert(trunk, record)
+    try:
+        return model(ids), results
+    finally:
+        trunk.__class__ = kind
+        del vars(trunk)["_diverted_to"]
+
+
+def hidden_states(results: list[Any], logits: mx.array) -> mx.array:
+    """The one array among the ``results`` of ``run_recording``, or ``NotPerToken``."""
+    match results:
+        case [mx.array() as hidden] if hidden.shape[:-1] == logits.shape[:-1]:
+            return hidden
+    raise NotPerToken("no submodule runs model.layers once and returns the hidden states")
+
+
+def find_head(model: nn.Module, hidden: mx.array, tile: int) -> Head:
+    """The head of ``model``, proven to be the same on tiles of ``hidden``, or ``NotPerToken``."""
+    skeleton = _without_blocks(model)
+    arrays = arrays_in(skeleton)[0]
+
+    def given(arrays: list[mx.array], hidden: mx.array) -> nn.Module:
+        twin = with_arrays(skeleton, arrays)
+        for module in twin.modules():
+            if "_diverted_to" in vars(module):
+                _divert(module, lambda *_, **__: mx.array(hidden))
+        return twin
+
+    def run(arrays: list[mx.array], ids: mx.array, hidden: mx.array) -> mx.array:
+        return given(arrays, hidden)(ids)
+
+    try:
+        _refuse_effects(given(list(map(mx.zeros_like, arrays)), mx.zeros_like(hidden)), hidden)
+        read = weights_read(run, arrays, hidden, tile)
+    except SideEffect as effect:
+        raise NotPerToken(f"it may not be safe to repeat ({effect})") from None
+    except NotPerToken:
+        raise
+    except Exception as error:  # the model's own code ran, and MLX's export is experimental
+        raise NotPerToken(f"it could not be traced ({type(error).__name__}: {error})") from error
+    if not any(read):
+        raise NotPerToken("it is inside the module that runs the blocks")
+
+    def logits(weights: Any, rows: mx.array) -> mx.array:
+        new = iter(arrays_in(weights)[0])
+        merged = [next(new) if used else array for array, used in zip(arrays, read, strict=True)]
+        return run(merged, mx.zeros((1, len(rows)), mx.int32), rows[None]).squeeze(0)
+
+    kept: Any = [array if used else None for array, used in zip(arrays, read, strict=True)]
+    return Head(logits, with_arrays(skeleton, kept))
+
+
+def _refuse_effects(twin: nn.Module, hidden: mx.array) -> None:
+    for module in twin.modules():
+        if type(module) is nn.Dropout:  # the one effect allowed: each token gets its own mask
+            module.eval()
+    ids = mx.zeros(hidden.shape[:-1], mx.int32)
+    call_purely(partial(twin, ids), trusted=_refuse_effects.__code__)
+
+
+def _find_trunk(model: nn.Module) -> Any:
+    """The submodule that owns the list of blocks, if there is one."""
+    blocks = {id(block) for block in getattr(model, "layers", ())}
+    owners = (module for module in model.modules() if _block_lists(module, blocks))
+    return next((owner for owner in owners if owner is not model and callable(owner)), None)
+
+
+def _block_lists(module: nn.Module, blocks: set[int]) -> list[str]:
+    lists = ((name, value) for name, value in module.items() if isinstance(value, list))
+    return [name for name, items in lists if not blocks.isdisjoint(map(id, items))]
+
+
+def _without_blocks(model: nn.Module) -> Any:
+    """A copy that is quick to copy again, with None for each block, and the trunk marked."""
+    twin = map_arrays(lambda array, _: array, model)
+    trunk = _find_trunk(twin)
+    for name in _block_lists(trunk, set(map(id, twin.layers))):
+        trunk[name] = [None] * len(trunk[name])
+    vars(trunk)["_diverted_to"] = None
+    return twin
+
+
+def _divert(module: Any, call: Callable[..., Any]) -> None:
+    """Make ``module(...)`` run ``call(...)``. Python looks ``__call__`` up on the class."""
+    module.__class__ = _diverting(module.__class__)
+    vars(module)["_diverted_to"] = call
+
+
+@cache
+def _diverting(kind: type) -> type:
+    return type(kind.__name__, (kind,), {"__call__": property(lambda self: self._diverted_to)})
