@@ -23,7 +23,7 @@ def checkpointing(blocks: Iterable[Any]) -> Iterator[None]:
                 undo.callback(setattr, kind, "__call__", call)
             else:
                 undo.callback(delattr, kind, "__call__")
-            kind.__call__ = _checkpointed(call)  # type: ignore[method-assign]
+            kind.__call__ = _checkpointed(call)
         yield
 
 
