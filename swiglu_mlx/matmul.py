@@ -51,7 +51,10 @@ def matmul(
     """``x @ matrix + plus``."""
     if experts is None:
         return x @ matrix if plus is None else mx.addmm(plus, x, matrix)
-    y = mx.gather_mm(x, matrix, rhs_indices=experts, sorted_indices=True)
+    dtype = x.dtype
+    if mx.default_device() == mx.cpu:  # where gather_mm takes only float32
+        x = at_least_float32(x)
+    y = mx.gather_mm(x, like(matrix, x), rhs_indices=experts, sorted_indices=True).astype(dtype)
     return y if plus is None else y + plus
 
 

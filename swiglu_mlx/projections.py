@@ -126,9 +126,10 @@ class LoRA(NamedTuple):
         return d_x + self._dropped(a.input_grad(b.input_grad(d_update)))
 
     def param_grads(self, x: mx.array, d_y: mx.array) -> "LoRA":
-        d_update = self._in_range(d_y)
-        kept = self._dropped(like(x, d_update))
-        a, b = self._factors(d_update.dtype)
+        # In the adapters' precision: rounding the factors would add a tenth to the error.
+        dtype = self.a.output_dtype(d_y)
+        kept, d_update = self._dropped(x.astype(dtype)), d_y.astype(dtype)
+        a, b = self._factors(dtype)
         d_scaled_b = self.b.param_grads(a.forward(kept), d_update)
         return self._replace(
             base=self.base.param_grads(x, d_y),
@@ -149,7 +150,7 @@ class LoRA(NamedTuple):
 
     def _in_range(self, x: mx.array) -> mx.array:
         # Float32 adapters can be multiplied in bfloat16, but would underflow in float16.
-        return x.astype(self.a.output_dtype(x)) if x.dtype == mx.float16 else x
+        return like(x, self.a.weight) if x.dtype == mx.float16 else x
 
 
 Projection = Dense | Quantized | LoRA

@@ -113,12 +113,17 @@ def test_any_layer_agrees(route, leading, dims, hidden, bias, activation, rank, 
         assert_parity(mlp, *inputs((*leading, dims), mx.float32, seed=seed + 1), tolerance=1e-4)
 
 
-def assert_no_worse_than_plain(mlp, dtype):
+def error_ratios(mlp, dtype):
     x, d_out = inputs((128, mlp.dims), dtype)
     exact = numpy_results(mlp, x, d_out)
     ours = relative_errors(mlx_results(mlp, x, d_out), exact)
     theirs = relative_errors(mlx_results(mlp, x, d_out, plain), exact)
-    ratios = {name: round(float(ours[name] / theirs[name]), 2) for name in exact}
+    return {name: ours[name] / theirs[name] for name in exact}
+
+
+def assert_no_worse_than_plain(dtype, *layers):
+    draws = [error_ratios(mlp, dtype) for mlp in layers]
+    ratios = {name: round(sum(d[name] for d in draws) / len(draws), 2) for name in draws[0]}
     assert max(ratios.values()) <= TIE, ratios
 
 
@@ -127,14 +132,14 @@ def assert_no_worse_than_plain(mlp, dtype):
 @each_route
 def test_half_precision_error_is_not_above_plain_mlx(route, dtype, activation):
     with on(route):
-        assert_no_worse_than_plain(make_layer(128, 256, dtype, True, activation=activation), dtype)
+        assert_no_worse_than_plain(dtype, make_layer(128, 256, dtype, True, activation=activation))
 
 
 @each_dtype(*HALVES)
 @each_route
 def test_summing_over_tiles_keeps_the_error_below_plain_mlx(route, dtype):
     with on(route):
-        assert_no_worse_than_plain(make_layer(128, 256, dtype, **MODES["recompute"]), dtype)
+        assert_no_worse_than_plain(dtype, make_layer(128, 256, dtype, **MODES["recompute"]))
 
 
 @pytest.mark.parametrize("bits", [None, 4])
@@ -142,4 +147,6 @@ def test_summing_over_tiles_keeps_the_error_below_plain_mlx(route, dtype):
 @each_route
 def test_lora_error_is_not_above_plain_mlx(route, dtype, bits):
     with on(route):
-        assert_no_worse_than_plain(make_layer(128, 256, dtype, rank=8, bits=bits), dtype)
+        # Errors through a rank of 8 are few and correlated: one draw varies by a tenth.
+        layers = [make_layer(128, 256, dtype, rank=8, bits=bits, seed=seed) for seed in range(4)]
+        assert_no_worse_than_plain(dtype, *layers)
