@@ -73,7 +73,7 @@ def summed(
         return with_vjp(lambda values: values, lambda values, d: after(d, values), fn(*args))
 
     tiles = _Tiles(values_first, shared, tokens[0].shape[0], tile)
-    inputs = [list(tokens), arrays_in(shared)[0]]
+    inputs = list(tokens), arrays_in(shared)[0]
     [values], *grads = tiles.vjp(*inputs, [weights])
 
     def backward(total: mx.array, _: Any, factor: mx.array) -> Any:
