@@ -11,6 +11,7 @@ import pytest
 from safetensors import safe_open
 
 from swiglu_mlx import SwiGLU
+from swiglu_mlx.cli.measure import peak_bytes
 
 DIMS, HIDDEN, SHARDS, LAYERS_PER_SHARD = 1024, 2816, 4, 6  # 415 MB in float16
 PREFIX = "model.layers.13.mlp."
@@ -62,20 +63,10 @@ def bytes_read():
 
 @pytest.mark.benchmark(group="load one layer")
 @pytest.mark.parametrize("load", [from_state_dict, whole_checkpoint, safetensors_library])
-def test_load_one_layer(benchmark, folder, load):
-    layer_bytes = sum(
-        array.nbytes for array in benchmark.pedantic(load, (folder,), rounds=5).values()
-    )
-    assert layer_bytes == 3 * DIMS * HIDDEN * 2
-
-    mx.synchronize()
-    mx.reset_peak_memory()
-    held, read = mx.get_active_memory(), bytes_read()
-    load(folder)
-    benchmark.extra_info.update(
-        layer_bytes=layer_bytes,
-        checkpoint_bytes=sum(path.stat().st_size for path in folder.iterdir()),
-        peak_mlx_bytes=mx.get_peak_memory() - held,
-    )
-    if read is not None and load is not safetensors_library:  # which maps the file
-        benchmark.extra_info["bytes_read"] = bytes_read() - read
+def test_load_one_layer(record, folder, load):
+    assert sum(array.nbytes for array in load(folder).values()) == 3 * DIMS * HIDDEN * 2
+    before = bytes_read()
+    facts = {"peak": peak_bytes(lambda: load(folder))}
+    if before is not None and load is not safetensors_library:  # which maps the file
+        facts["read"] = bytes_read() - before
+    record(lambda: load(folder), table="loading", row=f"`{load.__name__}`", **facts)

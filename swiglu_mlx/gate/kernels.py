@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import mlx.core as mx
 
@@ -60,7 +61,7 @@ _STORE_BACKWARD = "d_gate[i] = T(d_hs[n] * dh_dg); d_up[i] = T(d_hs[n] * dh_du);
 
 @cache
 def _build(backend: str, activation: Activation, backward: bool) -> Callable[..., list[mx.array]]:
-    make = mx.fast.metal_kernel if backend == "metal" else mx.fast.cuda_kernel
+    make: Any = mx.fast.metal_kernel if backend == "metal" else mx.fast.cuda_kernel
     return make(
         name=f"swiglu_{activation.name}_{'backward' if backward else 'forward'}",
         input_names=["count", "gate", "up"] + ["d_hidden"] * backward,
