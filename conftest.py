@@ -2,11 +2,18 @@
 
 import contextlib
 import ctypes
+import gc
 import os
+
+import torch  # noqa: F401  (loaded after OpenBLAS, it would mix two thread pools and run slower)
 
 os.environ.setdefault("MLX_ENABLE_TF32", "0")  # TF32 matmuls would fail float32 parity
 with contextlib.suppress(OSError):
     ctypes.CDLL("libopenblas.so.0", mode=ctypes.RTLD_GLOBAL)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # measuring memory collects garbage, which is slow with so much imported
 
 
 def pytest_report_header():

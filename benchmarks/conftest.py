@@ -1,5 +1,5 @@
 import os
-import time
+import timeit
 
 import mlx.core as mx
 import pytest
@@ -24,23 +24,22 @@ def pytest_benchmark_update_machine_info(config, machine_info):
         "device": mx.device_info()["device_name"] if device.gpu_backend() else "CPU",
         "blas": device.describe_blas(),
         "settings": [f"{k}={v}" for k, v in os.environ.items() if k.startswith("OPENBLAS_")],
-        "command": " ".join(["pytest", *config.invocation_params.args]),
+        "command": "pytest benchmarks" + " --full" * config.getoption("--full"),
     }
 
 
 @pytest.fixture
 def record(benchmark, request):
     """``record(run, **facts)`` times ``run()`` and files the facts for the report."""
-    budget = 1.5 if request.config.getoption("--full") else 0.2
+    budget, least = (1.0, 2) if request.config.getoption("--full") else (0.15, 1)
 
     def record(run, once=False, **facts):
         benchmark.extra_info.update(facts)
         rounds = 1
         if not once:
-            run()  # compiles
-            start = time.perf_counter()
-            run()
-            rounds = min(2000, max(2, int(budget / (time.perf_counter() - start))))
+            if "peak" not in facts:  # else it has run, and compiled, already
+                run()
+            rounds = min(2000, max(least, round(budget / timeit.timeit(run, number=1))))
         benchmark.pedantic(run, rounds=rounds)
 
     yield record

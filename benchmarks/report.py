@@ -86,8 +86,8 @@ def stack(records: list[Record]) -> Iterator[Row]:
         sides = "recompute", "ours", "checkpoint", "mlx-lm"
         yield described(case) | {
             **{who: f"{mib(group[who]['peak'])} / {ms(group[who])}" for who in sides},
-            "peak, checkpoint / recompute": f"**{ratio(group, 'peak', 'checkpoint', 'recompute')}**",
-            "time, checkpoint / recompute": ratio(group, "seconds", "checkpoint", "recompute"),
+            "times less": f"**{ratio(group, 'peak', 'checkpoint', 'recompute')}**",
+            "speed-up": ratio(group, "seconds", "checkpoint", "recompute"),
         }
 
 
@@ -136,7 +136,7 @@ def listed(records: list[Record]) -> Iterator[Row]:
 
 SECTIONS = [
     ("Memory held per layer", "per layer", per_layer),
-    ("A stack of four layers: peak / time", "stack", stack),
+    ("Four layers: peak / time, and recompute against checkpoint", "stack", stack),
     ("The scale model", "scale model", side_by_side),
     ("Training step: eager / compiled", "train", speed),
     ("Training step: memory of a single layer", "train", one_layer_peak),
@@ -179,8 +179,9 @@ def main() -> None:
     parts = [
         "# Benchmark results",
         f"Hardware: {hardware}. BLAS: {', '.join([mlx['blas'], *mlx['settings']])}.",
-        f"Command: `{mlx['command']}`, then `python -m benchmarks.report`, which writes this page.",
-        "Times are in milliseconds and memory in MiB. [Benchmarks](benchmarks.md) explains the rows.",
+        f"Command: `{mlx['command']} --benchmark-json run.json`. "
+        "`python -m benchmarks.report run.json` then writes this page.",
+        "Times are in milliseconds and memory in MiB. [Benchmarks](benchmarks.md) has the method.",
     ]
     if mlx["device"] == "CPU":
         parts.append(

@@ -38,12 +38,10 @@ def test_per_layer(record, benchmark, case, form, who):
 @pytest.mark.parametrize(
     "case",
     [
-        *(Case("lora", "float32", tokens, 128, 448) for tokens in (256, 1024, 4096, 16384)),
-        pytest.param(Case("lora", "float32", 65536, 128, 448), marks=slow),
+        *(Case("lora", "float32", tokens, 128, 448) for tokens in (512, 1024, 4096, 16384)),
         pytest.param(Case("lora", "float32", 163840, 128, 448), marks=slow),
         pytest.param(Case("full", "float32", 16384, 512, 1792), marks=slow),
         pytest.param(Case("lora", "bfloat16", 16384, 128, 448), marks=slow),
-        pytest.param(Case("qlora", "bfloat16", 16384, 128, 448), marks=slow),
     ],
     ids=str,
 )

@@ -43,8 +43,8 @@ def scale_model(blocks=16):
         (False, "compiled", (32, 128)),
         (True, "compiled", (32, 128)),
         pytest.param(False, "eager", (32, 128), marks=pytest.mark.slow),
-        (False, "compiled", (1, 64)),
-        (False, "eager", (1, 64)),
+        (False, "compiled", (1, 256)),
+        (False, "eager", (1, 256)),
     ],
     ids=str,
 )

@@ -19,6 +19,7 @@ SHAPES = {
     "narrow": (2 * TOKENS, 512, 1408),
     "SmolLM2-135M": (TOKENS, 576, 1536),
     "middle": (TOKENS + 128, 1024, 2816),
+    "wide": (TOKENS, 2048, 5632),
     "Llama-3.2-1B": (TOKENS, 2048, 8192),
     "Llama-3-8B": (TOKENS, 4096, 14336),
 }
@@ -45,32 +46,36 @@ def contenders(work, kind, dtype):
     return [*itertools.product(both, FORMS), *itertools.product(eager, ["eager"])]
 
 
+def shapes_for(work, kind, dtype):
+    """The shapes of the quick run, and those that --full adds."""
+    usual = (kind, dtype) in (("full", "float32"), ("lora", "bfloat16"), ("qlora", "bfloat16"))
+    if work != "train":
+        large = usual and (GPU or dtype == "float32")
+        return ["SmolLM2-135M"] if usual else [], ["Llama-3.2-1B"] if large else []
+    small = ["tiny", "awkward", "SmolLM2-135M"]
+    if GPU:
+        return [*small, "Llama-3.2-1B"], ["narrow", "middle", "Llama-3-8B"]
+    # On a CPU, stock MLX takes seconds per step for the larger shapes, unless they are float32.
+    if (kind, dtype) == ("full", "float32"):
+        return small, ["narrow", "middle", "Llama-3.2-1B", "Llama-3-8B"]
+    if usual or (kind, dtype) == ("full", "bfloat16"):
+        return small, ["narrow", "middle", "wide"]
+    return (small[:2], small[2:]) if dtype == "float32" else ([], small[2:])
+
+
 def cells():
-    for work, shape, (kind, dtype) in itertools.product(
-        ("train", "prefill", "decode"), SHAPES, KINDS
-    ):
-        tokens, dims, hidden = SHAPES[shape]
-        case = Case(kind, dtype, 1 if work == "decode" else tokens, dims, hidden)
-        # A CPU takes seconds per step for these in stock MLX.
-        size = 0 if GPU else tokens * dims * hidden * (1 if (kind, dtype) == KINDS[0] else 8)
-        main = dtype != "float16" and (kind, dtype) not in (KINDS[3], KINDS[7])
-        if (kind == "qlora" and dims % 64) or size > 4e10 or (not main and size > 2e9):
-            continue
-        if work != "train" and (
-            not main or kind == "lora" or shape not in ("SmolLM2-135M", "Llama-3.2-1B")
-        ):
-            continue
-        if kind == "experts" and size > 2e9:
-            continue
-        for who, form in contenders(work, kind, dtype):
-            if who == "checkpoint" and size > 4e9 and dtype != "float32":
+    for work, (kind, dtype) in itertools.product(("train", "prefill", "decode"), KINDS):
+        quick, more = shapes_for(work, kind, dtype)
+        for shape, (who, form) in itertools.product(quick + more, contenders(work, kind, dtype)):
+            tokens, dims, hidden = SHAPES[shape]
+            if kind == "qlora" and dims % 64:
                 continue
-            slow = shape in ("narrow", "middle", "Llama-3-8B") or size > 5e9 or not main
-            slow |= (who, form) == ("torch", "compiled")
-            marks = [pytest.mark.slow] * slow
-            yield pytest.param(
-                work, shape, case, who, form, marks=marks, id=f"{work}-{case}-{who}-{form}"
-            )
+            if who == "checkpoint" and shape in more and not GPU and dtype != "float32":
+                continue  # slower still
+            case = Case(kind, dtype, 1 if work == "decode" else tokens, dims, hidden)
+            marks = [pytest.mark.slow] * (shape in more or (who, form) == ("torch", "compiled"))
+            name = f"{work}-{case}-{who}-{form}"
+            yield pytest.param(work, shape, case, who, form, marks=marks, id=name)
 
 
 @pytest.mark.parametrize(("work", "shape", "case", "who", "form"), list(cells()))

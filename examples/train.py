@@ -23,7 +23,7 @@ def step(x: mx.array, y: mx.array) -> mx.array:
 
 
 for i in range(201):
-    x = mx.random.normal((256, 64))
+    x = mx.random.normal((1024, 64))
     loss = step(x, teacher(x))
     mx.eval(loss, state)
     if i % 50 == 0:

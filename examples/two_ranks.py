@@ -11,7 +11,7 @@ from mlx.utils import tree_flatten
 from swiglu_mlx import SwiGLU
 
 world = mx.distributed.init()
-x = mx.random.normal((8, 64, 64), key=mx.random.key(1))
+x = mx.random.normal((8, 256, 64), key=mx.random.key(1))
 
 
 def build(quantized: bool = False, **options) -> SwiGLU:
@@ -46,7 +46,7 @@ my_grads = {
 }
 quantized_d_x, _ = build(quantized=True).backward(x, d_out)
 
-for mode, options in {"default": {}, "recompute": {"recompute": True, "tile_tokens": 100}}.items():
+for mode, options in {"default": {}, "recompute": {"recompute": True, "tile_tokens": 300}}.items():
     report(f"tensor-parallel, {mode}", shard(build(**options)).backward(x, d_out), (d_x, my_grads))
 
     sharded_d_x, _ = shard(build(quantized=True, **options)).backward(x, d_out)

@@ -9,8 +9,7 @@ except ImportError as error:
     ) from error
 
 from .checkpoints import Layout
-from .gate import swiglu
-from .layer import SwiGLU, llama_hidden_dims
+from .layer import SwiGLU, llama_hidden_dims, swiglu
 from .lm.loss import lm_loss
 from .lm.patch import patch, unpatch
 

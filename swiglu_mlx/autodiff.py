@@ -8,6 +8,8 @@ from mlx.utils import tree_flatten
 
 from .trees import arrays_in, map_arrays, with_arrays
 
+EMPTY_OPS = 30
+
 
 def is_floating(array: mx.array) -> bool:
     return mx.issubdtype(array.dtype, mx.floating)
@@ -109,6 +111,17 @@ _barrier.vmap(_vmap_barrier)
 def after(array: mx.array, *earlier: mx.array) -> mx.array:
     """``array``, not available before ``earlier`` are."""
     return barrier([array, *map(mx.stop_gradient, earlier)])[0] if earlier else array
+
+
+def paced(array: mx.array) -> mx.array:
+    """``array``, followed by enough empty ops that little else is allocated until it is computed.
+
+    MLX's CPU back end allocates results some 50 ops ahead of computing them. That raises the peak,
+    and overflows its 32 MB buffer cache into page faults that can take a third of a step.
+    """
+    source = mx.stop_gradient(array)
+    views = [mx.broadcast_to(source, (n, *array.shape)) for n in range(1, EMPTY_OPS)]
+    return barrier([array, *views])[0]
 
 
 def prompt_gradients(x: mx.array, params: list[mx.array]) -> tuple[mx.array, list[mx.array]]:

@@ -1,4 +1,4 @@
-"""The SwiGLU module."""
+"""The SwiGLU module, and its gate alone."""
 
 import math
 from contextlib import nullcontext
@@ -9,12 +9,26 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .checkpoints import Layout, Weights, build_layer, load_layer, save_layer
-from .gate import check_floating, inference_gate
+from .gate import ACTIVATIONS, gate_forward, inference_gate, matched
 from .kinds import logical_shape
 from .mlp import gated_mlp, lean_pays
 from .randomness import replaying
-from .settings import Settings, check_flag, positive_integer
+from .settings import Settings, check_flag, check_floating, positive_integer
 from .trees import arrays_in, snapshot, with_arrays
+
+
+def swiglu(gate: mx.array, up: mx.array) -> mx.array:
+    """``silu(gate) * up`` as one op, which holds only its inputs for the backward pass.
+
+    Args:
+        gate: The activated branch.
+        up: The linear branch. Shapes broadcast and dtypes promote, as in a product.
+    """
+    check_floating("gate", gate)
+    check_floating("up", up)
+    if not lean_pays(gate if gate.size > up.size else up):
+        return inference_gate("silu")(gate, up)
+    return gate_forward(ACTIVATIONS["silu"], *matched(gate, up))
 
 
 def llama_hidden_dims(dims: int, multiple_of: int = 256, multiplier: float | None = None) -> int:
@@ -34,9 +48,9 @@ class SwiGLU(nn.Module):
     """The gated feed-forward layer, ``down_proj(silu(gate_proj(x)) * up_proj(x))``.
 
     In training it holds only the outputs of ``gate_proj`` and ``up_proj`` for the backward pass.
-    In eval mode it is plain MLX ops, so it exports and compiles shapeless; so it is on inputs of
-    a few kilobytes. The three projections are ``nn.Linear`` children, which may be quantized,
-    adapted, sharded or replaced.
+    In eval mode it is plain MLX ops, so it exports and compiles shapeless; inputs too small to
+    gain take that path too. The three projections are ``nn.Linear`` children, which may be
+    quantized, adapted, sharded or replaced.
 
     Args:
         dims: The width of the input and the output.
@@ -77,7 +91,7 @@ class SwiGLU(nn.Module):
         if x.shape[-1:] != (self.dims,):
             raise ValueError(f"Expected x of shape (..., {self.dims}), received {x.shape}.")
         layers = gate_proj, up_proj, down_proj = self.gate_proj, self.up_proj, self.down_proj
-        if self.training and lean_pays(x, self.settings):
+        if self.training and lean_pays(x, self.settings.recompute):
             return gated_mlp(layers, x, self.settings)
         return down_proj(inference_gate(self.settings.activation)(gate_proj(x), up_proj(x)))
 

@@ -9,11 +9,12 @@ from typing import Any
 import mlx.core as mx
 
 from . import device
-from .autodiff import after
+from .autodiff import after, paced
 
 # With fewer rows per matrix, converting it to float32 can cost more than BLAS saves.
 MIN_ROWS_TO_WIDEN = 4
 MIN_ROWS_TO_DEQUANTIZE = 32
+MIN_PRODUCTS_TO_PACE = 2**28  # a few milliseconds, which hide its cost
 
 
 def blas_pays(x: mx.array, weight: mx.array) -> bool:
@@ -50,7 +51,7 @@ def matmul(
 ) -> mx.array:
     """``x @ matrix + plus``."""
     if experts is None:
-        return x @ matrix if plus is None else mx.addmm(plus, x, matrix)
+        return _paced_if_long(x @ matrix if plus is None else mx.addmm(plus, x, matrix), x)
     dtype = x.dtype
     if mx.default_device() == mx.cpu:  # where gather_mm takes only float32
         x = at_least_float32(x)
@@ -71,7 +72,7 @@ def weight_grad(x: mx.array, d_y: mx.array, experts: mx.array | None, count: int
     """``d_y.T @ x`` over all rows, or over the rows of each of ``count`` experts."""
     x, d_y = as_rows(x), as_rows(d_y)
     if experts is None:
-        return d_y.T @ x
+        return _paced_if_long(d_y.T @ x, x.T)
     sizes = mx.zeros(count, mx.uint32).at[experts].add(1)
     ends = mx.cumsum(sizes)
     return mx.segmented_mm(d_y.T, x, mx.stack([ends - sizes, ends], axis=1))
@@ -88,3 +89,8 @@ def bias_grad(bias: mx.array | None, d_y: mx.array, experts: mx.array | None) ->
     if experts is None:
         return rows.sum(0).astype(bias.dtype)
     return mx.zeros(bias.shape, rows.dtype).at[experts].add(rows).astype(bias.dtype)
+
+
+def _paced_if_long(product: mx.array, left: mx.array) -> mx.array:
+    long = product.size * left.shape[-1] >= MIN_PRODUCTS_TO_PACE
+    return paced(product) if long and device.gpu_backend() is None else product

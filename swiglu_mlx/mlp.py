@@ -23,14 +23,14 @@ from .trees import arrays_in, map_arrays
 
 Layers = Sequence[Any]
 
-# An input with fewer elements has only kilobytes to save, at a fixed cost that would show.
-SMALL_INPUT = 2**14
+# An input with fewer elements has a megabyte or two to save, at a fixed cost that would show.
+SMALL_INPUT = 2**16
 
 
-def lean_pays(x: mx.array, settings: Settings) -> bool:
+def lean_pays(x: mx.array, recompute: bool = False) -> bool:
     """Whether to train on ``x`` with the lean backward pass, rather than with plain autodiff."""
     slow_otherwise = x.itemsize < 4 and device.runs_on_fast_blas()
-    return settings.recompute or x.size * (4 if slow_otherwise else 1) >= SMALL_INPUT
+    return recompute or x.size * (16 if slow_otherwise else 1) >= SMALL_INPUT
 
 
 def gated_mlp(layers: Layers, x: mx.array, settings: Settings) -> mx.array:

@@ -1,9 +1,12 @@
-"""The options of a gated MLP, checked once."""
+"""The options of a gated MLP, and the checks on what users pass."""
 
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+import mlx.core as mx
+
+from .autodiff import is_floating
 from .gate import ACTIVATIONS
 
 
@@ -16,6 +19,16 @@ def positive_integer(name: str, value: Any) -> int:
 def check_flag(name: str, value: Any) -> None:
     if not isinstance(value, bool):
         raise ValueError(f"Expected {name} to be True or False, received {value!r}.")
+
+
+def check_floating(name: str, array: mx.array) -> None:
+    if not isinstance(array, mx.array):
+        kind = type(array)
+        raise TypeError(
+            f"Expected an mx.array for {name}, received {kind.__module__}.{kind.__name__}."
+        )
+    if not is_floating(array):
+        raise TypeError(f"Expected a floating-point {name}, received {array.dtype}.")
 
 
 @dataclass(frozen=True)  # a tuple or a dict would join the state of the module that holds it

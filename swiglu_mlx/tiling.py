@@ -14,6 +14,8 @@ Arrays = list[mx.array]
 
 # Fewer rows leave a GPU's matmuls waiting for their weights.
 MIN_TILE_TOKENS = 512
+# Tiles form a chain, which takes time to build, and which MLX walks by recursion.
+MAX_TILES = 128
 
 
 def default_tile(tokens: int, width: int, shared: Any, least: int = MIN_TILE_TOKENS) -> int:
@@ -24,7 +26,7 @@ def default_tile(tokens: int, width: int, shared: Any, least: int = MIN_TILE_TOK
     """
     arrays, trainable = arrays_in(shared)
     summed = sum(array.size for array, trains in zip(arrays, trainable, strict=True) if trains)
-    tiles = max(1, tokens // max(least, summed // width))
+    tiles = min(max(1, tokens // max(least, summed // width)), MAX_TILES)
     return max(1, -(-tokens // tiles))
 
 

@@ -6,31 +6,9 @@ from functools import cache, partial
 import mlx.core as mx
 
 from .. import device
-from ..autodiff import barrier, is_floating, with_vjp
+from ..autodiff import barrier, with_vjp
 from . import kernels, ops
 from .activations import ACTIVATIONS, Activation
-
-
-def swiglu(gate: mx.array, up: mx.array) -> mx.array:
-    """``silu(gate) * up`` as one op, which holds only its inputs for the backward pass.
-
-    Args:
-        gate: The activated branch.
-        up: The linear branch. Shapes broadcast and dtypes promote, as in a product.
-    """
-    for name, array in (("gate", gate), ("up", up)):
-        check_floating(name, array)
-    return gate_forward(ACTIVATIONS["silu"], *matched(gate, up))
-
-
-def check_floating(name: str, array: mx.array) -> None:
-    if not isinstance(array, mx.array):
-        kind = type(array)
-        raise TypeError(
-            f"Expected an mx.array for {name}, received {kind.__module__}.{kind.__name__}."
-        )
-    if not is_floating(array):
-        raise TypeError(f"Expected a floating-point {name}, received {array.dtype}.")
 
 
 def matched(gate: mx.array, up: mx.array) -> list[mx.array]:

@@ -129,7 +129,7 @@ def _lean_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
     shape of the input. So each call is proved anew, which under ``mx.compile`` means once.
     """
     arrays = arrays_in((args, kwargs))[0]
-    if not (arrays and lean_pays(arrays[0], module._lean_options)):
+    if not (arrays and lean_pays(arrays[0], module._lean_options.recompute)):
         return None
     try:
         recipe = prove(_stock_view(module), args, kwargs)
