@@ -12,6 +12,7 @@ from swiglu_mlx import device
 from swiglu_mlx.cli import blas, check_layer, main
 from swiglu_mlx.cli.measure import held_bytes, peak_bytes, relative_error
 from swiglu_mlx.gate import ACTIVATIONS
+from swiglu_mlx.mlp import lean_pays
 from tests import tiny_models
 
 WITHOUT_OPTIONAL_PACKAGES = """
@@ -163,3 +164,11 @@ def test_held_and_peak_memory_count_the_right_arrays():
 def test_relative_error_takes_a_tree_as_one_vector():
     expected = {"a": mx.array([3.0]), "b": [mx.array([4.0])]}
     assert relative_error({"a": mx.array([3.0]), "b": [mx.array([5.0])]}, expected) == 0.2
+
+
+@pytest.mark.default_dispatch
+@pytest.mark.parametrize("fast_blas", [True, False])
+def test_check_uses_shapes_that_take_the_lean_path(fast_blas, monkeypatch):
+    monkeypatch.setattr(device, "has_fast_blas", lambda: fast_blas)
+    for tokens, dims, _ in (check_layer.AWKWARD_SHAPE, check_layer._timed_shape()):
+        assert lean_pays(mx.zeros((tokens, dims)))

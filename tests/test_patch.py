@@ -70,7 +70,7 @@ def test_eval_mode_runs_the_original_code_and_nothing_else(monkeypatch):
 def test_a_tiny_input_runs_the_original_code(backwards):
     mlp = MLP()
     patch(mlp)
-    for count, runs in ((4, 0), (1024, 1)):
+    for count, runs in ((4, 0), (2**16 // DIMS, 1)):
         results(mlp, tokens(count, DIMS))
         assert len(backwards) == runs
 

@@ -16,7 +16,8 @@ from .measure import held_bytes, peak_bytes, relative_error, seconds
 
 DTYPES = {"float32": mx.float32, "bfloat16": mx.bfloat16, "float16": mx.float16}
 LAYERS = ("plain", "lean", "recompute")
-AWKWARD_SHAPE = (131, 129, 203)  # tokens, width, hidden width
+# Tokens, width and hidden width. Every shape here must be large enough for `mlp.lean_pays`.
+AWKWARD_SHAPE = (523, 129, 139)
 
 
 def compare() -> dict[str, Any]:
@@ -74,7 +75,7 @@ def _cost(name: str, dtype: str, shape: tuple[int, int, int]) -> dict[str, Any]:
 def _timed_shape() -> tuple[int, int, int]:
     if device.gpu_backend():
         return 4096, 1024, 2816
-    return (512, 256, 704) if device.has_fast_blas() else (256, 128, 352)
+    return (512, 256, 704) if device.has_fast_blas() else (512, 128, 352)
 
 
 def _problem(
