@@ -27,21 +27,23 @@ def with_vjp(
     ``backward`` must return one array for each array there, in order: MLX does not check.
     ``plain`` is ``forward`` in ordinary ops, for when jvp and vmap cannot see through it.
     """
+    function = mx.custom_function(_on_this_stream(lambda args: forward(*args)))
+    function.vjp(_on_this_stream(lambda args, d_output, _: backward(*args, d_output)))
+    function.jvp(_on_this_stream(lambda args, tangents: _jvp(plain or forward, args, tangents)))
+    if plain is not None:
+        function.vmap(_on_this_stream(lambda args, axes: _vmap(plain, args, axes)))
+    return function(inputs)
+
+
+def _on_this_stream(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """MLX calls a rule later, outside any ``with mx.stream(...)`` that is in force now."""
     stream = mx.default_stream(mx.default_device())
 
-    def on_stream(fn: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*args: Any) -> Any:
-            with mx.stream(stream):  # MLX calls the rules later, outside the caller's context
-                return fn(*args)
+    def run(*args: Any) -> Any:
+        with mx.stream(stream):
+            return rule(*args)
 
-        return run
-
-    function = mx.custom_function(on_stream(lambda args: forward(*args)))
-    function.vjp(on_stream(lambda args, d_output, _: backward(*args, d_output)))
-    function.jvp(on_stream(lambda args, tangents: _jvp(plain or forward, args, tangents)))
-    if plain is not None:
-        function.vmap(on_stream(lambda args, axes: _vmap(plain, args, axes)))
-    return function(inputs)
+    return run
 
 
 def _jvp(fn: Callable[..., Any], inputs: Any, tangents: Any) -> list[mx.array]:
@@ -140,12 +142,14 @@ def prompt_gradients(x: mx.array, params: list[mx.array]) -> tuple[mx.array, lis
         return d_params
 
     def choose(both: list[mx.array]) -> list[mx.array]:
-        return [both[wanted], mx.zeros_like(both[0])]
+        at_once, waiting = both
+        return [waiting if wanted else at_once, waiting]  # the second input has no gradient
 
     def offer(grads: list[mx.array]) -> list[mx.array]:
         d_x, _, *d_params = grads
         return [d_x, after(d_x, *d_params), *d_params]
 
     both = _identity_with_vjp(choose)([x, mx.stop_gradient(x)])
-    x, _, *params = _identity_with_vjp(offer)(both + _identity_with_vjp(notice)(params))
+    params = _identity_with_vjp(notice)(params)
+    x, _, *params = _identity_with_vjp(_on_this_stream(offer))(both + params)
     return x, params

@@ -6,7 +6,6 @@ Kinds go by exact type, since a subclass may do more, and by name, so that mlx-l
 from typing import Any, NamedTuple
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from .projections import Dense, LoRA, Projection, Quantized
 from .randomness import next_key
@@ -24,6 +23,8 @@ _KINDS = {
     "mlx_lm.tuner.lora.LoRASwitchLinear": "lora",
     "mlx_lm.tuner.dora.DoRALinear": "dora",
 }
+_BASES = ("dense", "quantized")
+_DROPOUT = "mlx.nn.layers.dropout.Dropout"
 
 
 class Rescale(NamedTuple):
@@ -39,12 +40,9 @@ class Rescale(NamedTuple):
 
 def kind_of(module: Any) -> str | None:
     """The kind of a linear module, or None if it is unknown and must be called exactly once."""
-    kind = _KINDS.get(f"{type(module).__module__}.{type(module).__name__}")
+    kind = _KINDS.get(_name_of(module))
     if kind in ("lora", "dora"):
-        usual = type(module.dropout) is nn.Dropout and kind_of(module.linear) in (
-            "dense",
-            "quantized",
-        )
+        usual = _name_of(module.dropout) == _DROPOUT and kind_of(module.linear) in _BASES
         return kind if usual else None
     if kind == "quantized":
         # Packed weights have no gradient. If they are unfrozen, MLX's own error should say so.
@@ -74,6 +72,14 @@ def logical_shape(module: Any) -> tuple[int, ...]:
     if "scales" in base:  # mlx-lm's experts leave the mode's default as None
         width = width * 32 // (base.bits or (8 if base.mode == "mxfp8" else 4))
     return (*leading, width)
+
+
+def _name_of(module: Any) -> str:
+    """The full name of the module's class, or "" if its ``__call__`` has been replaced."""
+    kind = type(module)
+    code = getattr(kind.__call__, "__code__", None)
+    own = code is not None and code.co_qualname == f"{kind.__name__}.__call__"
+    return f"{kind.__module__}.{kind.__name__}" if own else ""
 
 
 def _base(module: Any, experts: mx.array | None) -> Dense | Quantized:

@@ -3,6 +3,7 @@
 ``layers`` is gate, up and down; or a fused projection whose first half is the gate, and down.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
@@ -52,7 +53,12 @@ def run(
     body = partial(body, ACTIVATIONS[settings.activation])
     known = [kind_of(layer) is not None for layer in layers]
     x, layers = _with_prompt_gradients(x, layers, known)
-    if not (settings.recompute and all(known)):  # unknown code must not run twice
+    if settings.recompute and not all(known):
+        name = type(layers[known.index(False)]).__name__
+        warnings.warn(
+            f"recompute=True is ignored: a {name} may not be safe to run twice.", stacklevel=2
+        )
+    if not (settings.recompute and all(known)):
         return body(layers, x, *choices)
     tokens = [as_rows(array) for array in (x, *choices)]
     tile = settings.tile_tokens or _default_tile(layers, *tokens)

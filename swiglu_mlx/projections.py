@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from .autodiff import after
+from .autodiff import after, barrier
 from .matmul import (
+    at_least_float32,
     bias_grad,
     bias_rows,
     blas_pays,
@@ -32,7 +33,8 @@ class Dense(NamedTuple):
 
     def forward(self, x: mx.array, plus: mx.array | None = None) -> mx.array:
         if self.bias is not None:
-            plus = bias_rows(self.bias.astype(x.dtype), self.experts)
+            bias = bias_rows(self.bias.astype(x.dtype), self.experts)
+            plus = bias if plus is None else plus + bias
         return matmul(x, like(self.weight, x).swapaxes(-1, -2), self.experts, plus)
 
     def input_grad(self, d_y: mx.array, plus: mx.array | None = None) -> mx.array:
@@ -130,17 +132,16 @@ class LoRA(NamedTuple):
         dtype = self.a.output_dtype(d_y)
         kept, d_update = self._dropped(x.astype(dtype)), d_y.astype(dtype)
         a, b = self._factors(dtype)
-        d_scaled_b = self.b.param_grads(a.forward(kept), d_update)
         return self._replace(
             base=self.base.param_grads(x, d_y),
             a=self.a.param_grads(kept, b.input_grad(d_update)),
-            b=d_scaled_b._replace(weight=self.scale / self.keep * d_scaled_b.weight),
+            b=self.b.param_grads(self.scale / self.keep * a.forward(kept), d_update),
             key=_no_grad(self.key),
         )
 
     def _factors(self, dtype: mx.Dtype) -> tuple[Dense, Dense]:
         """Casting and scaling the small factors spares the T x H arrays both passes."""
-        a, b = self.a.weight, self.scale / self.keep * self.b.weight
+        a, b = self.a.weight, self.scale / self.keep * at_least_float32(self.b.weight)
         return self.a._replace(weight=a.astype(dtype)), self.b._replace(weight=b.astype(dtype))
 
     def _dropped(self, x: mx.array) -> mx.array:
@@ -150,7 +151,8 @@ class LoRA(NamedTuple):
 
     def _in_range(self, x: mx.array) -> mx.array:
         # Float32 adapters can be multiplied in bfloat16, but would underflow in float16.
-        return like(x, self.a.weight) if x.dtype == mx.float16 else x
+        # The barrier keeps mx.compile from holding this copy for the backward pass.
+        return barrier([x])[0].astype(self.a.output_dtype(x)) if x.dtype == mx.float16 else x
 
 
 Projection = Dense | Quantized | LoRA

@@ -1,6 +1,7 @@
 """Run any per-token function a tile at a time, holding only its inputs for the backward pass."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import mlx.core as mx
@@ -45,12 +46,12 @@ def recomputed(
         tile: The most rows to give ``fn`` at once. Default: all.
     """
     tiles = _Tiles(fn, shared, tokens[0].shape[0], tile)
-    fresh = [True]
+    traced = False
 
     def forward(tokens: Arrays, params: Arrays, key: mx.array) -> Any:
-        if fresh and fresh.pop():  # advances the generator; jvp and vmap trace it again
-            return tiles.forward(tokens, params)
-        with replaying(key):
+        nonlocal traced  # the first run advances the generator; jvp and vmap run it again
+        with replaying(key) if traced else nullcontext():
+            traced = True
             return tiles.forward(tokens, params)
 
     def backward(tokens: Arrays, params: Arrays, key: mx.array, d_output: Any) -> Any:
@@ -67,7 +68,8 @@ def summed(
     """Return ``sum(weights * fn(shared, *tokens))``, for an ``fn`` with one number per token.
 
     The arguments are those of ``recomputed``; ``weights`` gets no gradient. A sum's gradient is
-    known up to a factor, so each tile's is taken at once, and nothing runs twice.
+    known up to a factor, so each tile's is taken at once, and nothing runs twice. The factor
+    comes too late to save a float16 gradient from underflow.
     """
 
     def values_first(*args: Any) -> mx.array:
@@ -75,16 +77,19 @@ def summed(
         return with_vjp(lambda values: values, lambda values, d: after(d, values), fn(*args))
 
     tiles = _Tiles(values_first, shared, tokens[0].shape[0], tile)
-    inputs = list(tokens), arrays_in(shared)[0]
+    inputs, key = (list(tokens), arrays_in(shared)[0]), current_key()
     [values], *grads = tiles.vjp(*inputs, [weights])
 
-    def backward(total: mx.array, _: Any, factor: mx.array) -> Any:
+    def backward(total: mx.array, weights: mx.array, _: Any, factor: mx.array) -> Any:
         scaled = map_arrays(lambda grad, _: (factor * grad).astype(grad.dtype), grads)
-        return mx.zeros_like(total), scaled
+        return mx.zeros_like(total), mx.zeros_like(weights), scaled
 
-    return with_vjp(
-        lambda total, _: total, backward, mx.stop_gradient((weights * values).sum()), inputs
-    )
+    def plain(_: mx.array, weights: mx.array, inputs: tuple[Arrays, Arrays]) -> mx.array:
+        with replaying(key):
+            return (weights * tiles.forward(*inputs)).sum()
+
+    total = mx.stop_gradient((weights * values).sum())
+    return with_vjp(lambda total, *_: total, backward, total, weights, inputs, plain=plain)
 
 
 class _Tiles:

@@ -1,6 +1,7 @@
 """Take the arrays out of modules and put others in, leaving the originals untouched."""
 
 from collections.abc import Callable, Iterable
+from copy import copy
 from typing import Any
 
 import mlx.core as mx
@@ -34,8 +35,8 @@ def arrays_in(tree: Any) -> tuple[list[mx.array], list[bool]]:
 
 
 def snapshot(tree: Any) -> Any:
-    """A copy of ``tree`` that shares its arrays."""
-    return map_arrays(lambda array, _: array, tree)
+    """A copy of ``tree`` that shares its data, but not its later in-place updates."""
+    return map_arrays(lambda array, _: copy(array), tree)
 
 
 def with_arrays(tree: Any, arrays: Iterable[mx.array]) -> Any:

@@ -257,7 +257,12 @@ def test_a_folders_config_gives_the_activation(layout, config, activation, tmp_p
 
 @pytest.mark.parametrize(
     "config",
-    [{"hidden_act": "relu2"}, {"text_config": {}, "vision_config": {"hidden_act": "gelu"}}],
+    [
+        {"hidden_act": "relu2"},
+        {"model_type": "gemma2"},
+        {"model_type": "gemma", "hidden_act": "gelu"},
+        {"text_config": {}, "vision_config": {"hidden_act": "gelu"}},
+    ],
 )
 def test_an_unknown_or_ambiguous_activation_must_be_named(config, tmp_path):
     folder = with_config(tmp_path, config)

@@ -133,9 +133,9 @@ def test_a_model_is_compared_before_and_after(model, capsys):
 
 def test_a_wrong_gradient_fails_the_model_check(model, monkeypatch, capsys):
     break_backward(monkeypatch, 1.1)
-    assert main(["check", model, "--tokens", "64"]) == 1
+    assert main(["check", model, "--tokens", "512"]) == 1
     printed = capsys.readouterr().out
-    assert all(word in printed for word in ("patched", "1 x 64 tokens", "MISMATCH"))
+    assert all(word in printed for word in ("patched", "2 x 256 tokens", "MISMATCH"))
 
 
 def test_a_folder_with_no_model_gets_one_line(tmp_path):
@@ -172,3 +172,8 @@ def test_check_uses_shapes_that_take_the_lean_path(fast_blas, monkeypatch):
     monkeypatch.setattr(device, "has_fast_blas", lambda: fast_blas)
     for tokens, dims, _ in (check_layer.AWKWARD_SHAPE, check_layer._timed_shape()):
         assert lean_pays(mx.zeros((tokens, dims)))
+
+
+def test_check_refuses_a_batch_too_small_to_test_anything():
+    with pytest.raises(SystemExit, match="--tokens of at least"):
+        main(["check", "any/model", "--tokens", "64"])

@@ -188,6 +188,7 @@ def test_a_checkpointed_block_may_take_keywords_and_return_any_tree():
     assert relative_error(found, grad(x, mx.array(2.0))) < 1e-6
 
 
+@pytest.mark.filterwarnings("ignore:Block is not checkpointed")
 def test_a_block_that_writes_to_a_cache_keeps_its_gradient():
     class Block(nn.Linear):
         def __call__(self, x, cache):

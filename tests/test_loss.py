@@ -237,3 +237,34 @@ def test_bad_shapes_are_refused():
         lm_loss(model, ids, lengths[:, 1])
     with pytest.raises(ValueError, match=r"integer token ids.*received.*float32"):
         lm_loss(model, ids.astype(mx.float32), lengths)
+
+
+def test_loss_scaling_saves_float16_gradients_from_underflow():
+    model, data = Custom(vocabulary=40_000), batch(length=256)
+    model.set_dtype(mx.float16)
+    found = step(model, lambda *args: 1024 * lm_loss(*args)[0], data)[1]
+    stock = step(model, lambda *args: 1024 * default_loss(*args)[0], data)[1]
+    assert relative_error(found["trunk"], stock["trunk"]) < 2e-3
+
+
+def test_jvp_matches_stock():
+    model, data = Custom(lambda self, h, _: self.gain * self.head(h)), batch(length=23)
+
+    def slope(fn):
+        return mx.jvp(
+            lambda t: fn(model.update({"gain": t}), *data)[0], [mx.array(2.0)], [mx.array(1.0)]
+        )
+
+    assert_same_step(slope(lm_loss), slope(default_loss))
+
+
+def test_a_number_that_the_head_captures_keeps_its_gradient():
+    model, data = Custom(), batch(length=23)
+
+    def scaled(temperature, fn):
+        model.finish = lambda self, h, _: temperature * self.head(h)
+        return fn(model, *data)[0]
+
+    with pytest.warns(match="not in the model's state"):
+        found = mx.grad(scaled)(mx.array(2.0), lm_loss)
+    assert_same_step([found], [mx.grad(scaled)(mx.array(2.0), default_loss)])

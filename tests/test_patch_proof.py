@@ -306,7 +306,8 @@ def test_unknown_projections_run_once_per_call_and_never_during_patch():
     mlp = MLP()
     mlp.a, mlp.b, mlp.c = layers = [Wrapped(mlp[name]) for name in "abc"]
     assert patch(mlp, recompute=True, tile_tokens=2).patched
-    found = results(mlp, tokens())
+    with pytest.warns(match="recompute=True is ignored"):
+        found = results(mlp, tokens())
     assert [layer.calls for layer in layers] == [1, 1, 1]
     assert_same(found, as_stock(mlp, tokens()))
 

@@ -1,6 +1,7 @@
 """Quantized, adapted and unknown projections give what calling them gives."""
 
 import itertools
+from contextlib import nullcontext
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -87,6 +88,15 @@ def test_mixed_dtypes_give_stocks_dtypes(weights, inputs, kind, mode, tokens):
     assert_close(gradients(ours, layer, x), gradients(plain, layer, x), tolerance=0.05)
 
 
+@pytest.mark.parametrize(("base", "tolerance"), [(mx.float32, 2e-6), (mx.float16, 2e-3)])
+def test_bfloat16_adapters_do_not_round_a_more_precise_layer(base, tolerance):
+    layer, x = make("lora", dtype=base), mx.random.normal((3, 32)).astype(base)
+    for name in NAMES:
+        layer[name].lora_a = layer[name].lora_a.astype(mx.bfloat16)
+        layer[name].lora_b = (10 * layer[name].lora_b).astype(mx.bfloat16)
+    assert_close(layer(x), plain(layer, x), tolerance)
+
+
 def test_small_float32_adapters_do_not_underflow_on_a_float16_base():
     layer, x = make("lora", dtype=mx.float16), mx.random.normal((3, 32)).astype(mx.float16)
     for name in NAMES:
@@ -136,11 +146,20 @@ def test_dropout_is_off_when_its_module_is_in_eval_mode():
 def test_an_unknown_projection_is_called_once(name, mode):
     layer, x = make("lora", **mode), mx.random.normal((2, 5, 32))
     layer[name] = Recorder(layer[name])
-    found = seeded_gradients(ours, layer, x)
+    with pytest.warns(match="recompute=True is ignored: a Recorder") if mode else nullcontext():
+        found = seeded_gradients(ours, layer, x)
     assert layer[name].calls == 1
     assert_close(found, seeded_gradients(plain, layer, x))
 
 
+def test_a_known_class_whose_call_was_replaced_is_called(monkeypatch):
+    original = nn.Linear.__call__
+    monkeypatch.setattr(nn.Linear, "__call__", lambda self, x: original(self, mx.tanh(x)))
+    layer, x = make("lora"), mx.random.normal((9, 32))
+    assert_close(gradients(ours, layer, x), gradients(plain, layer, x))
+
+
+@pytest.mark.filterwarnings("ignore:recompute=True is ignored")
 @each_mode
 def test_a_subclass_of_a_known_kind_is_called(mode):
     class Doubled(nn.Linear):
@@ -152,6 +171,7 @@ def test_a_subclass_of_a_known_kind_is_called(mode):
     assert_close(gradients(ours, layer, x), gradients(plain, layer, x))
 
 
+@pytest.mark.filterwarnings("ignore:recompute=True is ignored")
 @each_mode
 def test_unfrozen_packed_weights_raise_as_in_stock(mode):
     layer = make("quantized", **mode).unfreeze()

@@ -61,3 +61,15 @@ def test_threads_can_share_one_layer():
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(work, xs))
     np.testing.assert_allclose(found, [work(x) for x in xs], rtol=1e-5, atol=1e-6)
+
+
+def test_an_unevaluated_update_in_place_leaks_nothing():
+    gc.collect()
+    mx.synchronize()
+    before = mx.get_active_memory()
+    layer = make(dims=256, hidden=256, recompute=True).freeze()
+    layer.up_proj.weight -= layer(mx.ones((4, 256))).sum()
+    del layer
+    gc.collect()
+    mx.synchronize()
+    assert mx.get_active_memory() < before + 2**16

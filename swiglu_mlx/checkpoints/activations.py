@@ -7,9 +7,11 @@ from ..gate import ACTIVATIONS
 from ..settings import Settings
 from .layouts import Layout, as_layout
 
-_CONFIG_KEYS = ("hidden_activation", "hidden_act", "dense_act_fn")
+_CONFIG_KEYS = ("hidden_activation", "hidden_act", "dense_act_fn", "feed_forward_proj")
 _TRANSFORMERS_NAMES = {
     "swish": "silu",
+    "gated-silu": "silu",
+    "gated-gelu": "gelu_tanh",
     "gelu_python": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
@@ -19,10 +21,11 @@ _TRANSFORMERS_NAMES = {
 
 def choose_activation(layout: str | Layout, config: dict[str, Any]) -> str:
     """The activation for a new layer, when the caller names none."""
-    stated = _stated(layout, config) or {Settings.activation}
-    if len(stated) > 1 or not stated <= ACTIVATIONS.keys():
+    # A config may leave out its model's default, which for Gemma is not silu.
+    stated = _stated(layout, config) or (set() if config else {Settings.activation})
+    if len(stated) != 1 or not stated <= ACTIVATIONS.keys():
         raise ValueError(
-            f"By config.json, this layer's activation is {_either(stated)}. "
+            f"By config.json, this layer's activation is {_either(stated) or 'not named'}. "
             f"Pass activation= with one of {', '.join(ACTIVATIONS)}."
         )
     return stated.pop()
@@ -44,6 +47,8 @@ def _stated(layout: str | Layout, config: dict[str, Any]) -> set[str]:
         return {layout.activation}
     implied = as_layout(layout).activation
     named = _named_in(config) or implied
+    if named == "gelu" and config.get("model_type") == "gemma":
+        return {"gelu", "gelu_tanh"}  # mlx-lm reads it as the first, transformers as the second
     if nested := _named_below(config):
         # A model of several parts. This layer may be in any, even one that leaves its default out.
         return nested | {named or Settings.activation}

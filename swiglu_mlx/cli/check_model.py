@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -11,7 +12,8 @@ from mlx_lm import load
 from mlx_lm.tuner.trainer import default_loss
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from ..lm.loss import lm_loss
+from .. import mlp
+from ..lm.loss import least_tile_tokens, lm_loss
 from ..lm.patch import patch
 from ..trees import arrays_in
 from .measure import peak_bytes, relative_error
@@ -28,6 +30,8 @@ TOLERANCES = {"float32": (1e-4, 1e-3), "float16": (5e-3, 0.05), "bfloat16": (0.0
 
 
 def compare(name: str, tokens: int) -> dict[str, Any]:
+    if tokens < (least := 2 * least_tile_tokens()):
+        sys.exit(f"swiglu-mlx: expected --tokens of at least {least}, received {tokens}.")
     model, tokenizer = _load(name)
     floats = [a for a in arrays_in(model)[0] if mx.issubdtype(a.dtype, mx.floating)]
     dtype = str(max(floats, key=lambda array: array.size).dtype).removeprefix("mlx.core.")
@@ -35,7 +39,8 @@ def compare(name: str, tokens: int) -> dict[str, Any]:
     batch = _batch(tokenizer.encode(TEXT), tokens)
     before, expected = _measure("mlx-lm", model, default_loss, batch)
     report = patch(model)
-    after, found = _measure("swiglu-mlx", model, lm_loss, batch)
+    with mock.patch.object(mlp, "SMALL_INPUT", 0):  # or a narrow model would run stock twice
+        after, found = _measure("swiglu-mlx", model, lm_loss, batch)
     errors = [relative_error(*pair) for pair in zip(found, expected, strict=True)]
     return {
         "model": name,
@@ -72,7 +77,7 @@ def _add_adapters(model: nn.Module) -> None:
 
 def _batch(ids: list[int], tokens: int) -> mx.array:
     size = -(-tokens // SEQUENCE)
-    width = tokens // size + 1
+    width = -(-tokens // size) + 1
     return mx.array(ids)[mx.arange(size * width) % len(ids)].reshape(size, width)
 
 

@@ -1,5 +1,6 @@
 """Gradient checkpointing of whole blocks, which unlike ``mx.checkpoint`` replays their dropout."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -29,7 +30,11 @@ def checkpointing(blocks: Iterable[Any]) -> Iterator[None]:
 
 def _checkpointed(call: Callable[..., Any]) -> Callable[..., Any]:
     def checkpointed_call(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not (block.training and _is_plain((*args, *kwargs.values()))):
+        if not block.training:
+            return call(block, *args, **kwargs)
+        if not _is_plain((*args, *kwargs.values())):
+            message = "is not checkpointed, as it is given a cache or another mutable object."
+            warnings.warn(f"{type(block).__name__} {message}", stacklevel=2)
             return call(block, *args, **kwargs)
 
         def run(params: Any, args: Any, kwargs: Any) -> Any:

@@ -27,7 +27,8 @@ def _sorted_by_expert(
         shared: tuple[Layers, mx.array, mx.array], x: mx.array
     ) -> list[mx.array]:
         layers, tokens, experts = shared
-        return branches(layers, x[tokens], experts)[0]
+        # Up comes first, as in mlx-lm, so that one seed gives the same dropout masks.
+        return branches(layers[::-1], x[tokens], experts)[0][::-1]
 
     shared = (layers[:-1], order // indices.shape[-1], experts)
     x = x.reshape(-1, 1, x.shape[-1])

@@ -5,13 +5,14 @@ So tied embeddings, multipliers and soft caps need no code here.
 """
 
 from collections.abc import Callable
+from copy import copy
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..trees import arrays_in, map_arrays, with_arrays
+from ..trees import arrays_in, snapshot, with_arrays
 from .per_token import NotPerToken, weights_read
 from .purity import SideEffect, call_purely
 
@@ -34,7 +35,7 @@ def run_recording(model: nn.Module, ids: mx.array) -> tuple[mx.array, list[Any]]
     def record(*args: Any, **kwargs: Any) -> Any:
         result = kind.__call__(trunk, *args, **kwargs)
         # A copy, as the head may write to it in place.
-        results.append(mx.array(result) if isinstance(result, mx.array) else result)
+        results.append(copy(result) if isinstance(result, mx.array) else result)
         return result
 
     _divert(trunk, record)
@@ -62,7 +63,7 @@ def find_head(model: nn.Module, hidden: mx.array, tile: int) -> Head:
         twin = with_arrays(skeleton, arrays)
         for module in twin.modules():
             if "_diverted_to" in vars(module):
-                _divert(module, lambda *_, **__: mx.array(hidden))
+                _divert(module, lambda *_, **__: hidden.__copy__())
         return twin
 
     def run(arrays: list[mx.array], ids: mx.array, hidden: mx.array) -> mx.array:
@@ -94,7 +95,7 @@ def _refuse_effects(twin: nn.Module, hidden: mx.array) -> None:
         if type(module) is nn.Dropout:  # the one effect allowed: each token gets its own mask
             module.eval()
     ids = mx.zeros(hidden.shape[:-1], mx.int32)
-    call_purely(partial(twin, ids), trusted=_refuse_effects.__code__)
+    call_purely(partial(twin, ids))
 
 
 def _find_trunk(model: nn.Module) -> Any:
@@ -111,7 +112,7 @@ def _block_lists(module: nn.Module, blocks: set[int]) -> list[str]:
 
 def _without_blocks(model: nn.Module) -> Any:
     """A copy that is quick to copy again, with None for each block, and the trunk marked."""
-    twin = map_arrays(lambda array, _: array, model)
+    twin = snapshot(model)
     trunk = _find_trunk(twin)
     for name in _block_lists(trunk, set(map(id, twin.layers))):
         trunk[name] = [None] * len(trunk[name])

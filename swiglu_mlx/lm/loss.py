@@ -1,5 +1,6 @@
 """The language-model loss, with the logits of only one tile of tokens alive at a time."""
 
+import threading
 import warnings
 from functools import cache
 from typing import Any
@@ -15,6 +16,7 @@ from .per_token import NotPerToken
 # The vocabulary is wide, so few rows keep a GPU busy, and fewer a CPU.
 GPU_TILE_TOKENS = 256
 CPU_TILE_TOKENS = 128
+_DIVERTING = threading.RLock()  # a model's trunk is diverted while it is recorded
 
 
 def lm_loss(model: nn.Module, batch: mx.array, lengths: mx.array) -> tuple[mx.array, mx.array]:
@@ -33,25 +35,37 @@ def lm_loss(model: nn.Module, batch: mx.array, lengths: mx.array) -> tuple[mx.ar
     """
     _check_shapes(batch, lengths)
     ids, targets = batch[:, :-1], batch[:, 1:]
-    position = mx.arange(1, batch.shape[1])
+    position, lengths = mx.arange(1, batch.shape[1]), mx.array(lengths)
     counted = (lengths[:, :1] <= position) & (position <= lengths[:, 1:])
     count = counted.sum()
-    # These logits are never evaluated unless they turn out to be needed.
-    logits, trunk_results = run_recording(model, ids)
-    least = GPU_TILE_TOKENS if device.gpu_backend() else CPU_TILE_TOKENS
-    if ids.size >= 2 * least:
-        try:
-            hidden = hidden_states(trunk_results, logits)
-            head = find_head(model, hidden, least)
-        except NotPerToken as reason:
-            _warn_once(
-                f"lm_loss holds all the logits of {type(model).__module__}.{type(model).__name__}, "
-                f"as mlx-lm does. Its output head cannot be tiled: {reason}."
-            )
-        else:
-            tile = default_tile(ids.size, logits.shape[-1], head.weights, least)
-            return _tiled(head, hidden, targets, counted / count, tile, model.training), count
-    return (_cross_entropy(logits, targets) * counted).sum() / count, count
+    least = least_tile_tokens()
+    with _DIVERTING:
+        # These logits are never evaluated unless they turn out to be needed.
+        logits, trunk_results = run_recording(model, ids)
+        split = _split(model, trunk_results, logits, least) if ids.size >= 2 * least else None
+    if split is None:
+        return (_cross_entropy(logits, targets) * counted).sum() / count, count
+    head, hidden = split
+    tile = default_tile(ids.size, logits.shape[-1], head.weights, least)
+    return _tiled(head, hidden, targets, counted / count, tile, model.training), count
+
+
+def least_tile_tokens() -> int:
+    return GPU_TILE_TOKENS if device.gpu_backend() else CPU_TILE_TOKENS
+
+
+def _split(
+    model: nn.Module, trunk_results: list[Any], logits: mx.array, tile: int
+) -> tuple[Head, mx.array] | None:
+    try:
+        hidden = hidden_states(trunk_results, logits)
+        return find_head(model, hidden, tile), hidden
+    except NotPerToken as reason:
+        _warn_once(
+            f"lm_loss holds all the logits of {type(model).__module__}.{type(model).__name__}, "
+            f"as mlx-lm does. Its output head cannot be tiled: {reason}."
+        )
+        return None
 
 
 def _tiled(
@@ -61,7 +75,8 @@ def _tiled(
         return _cross_entropy(head.logits(weights, rows), targets)
 
     tokens = hidden.flatten(0, 1), targets.flatten()
-    if training:
+    # A loss scale must reach float16 gradients before they are rounded.
+    if training and hidden.dtype != mx.float16:
         return summed(losses, head.weights, *tokens, weights=shares.flatten(), tile=tile)
     return (recomputed(losses, head.weights, *tokens, tile=tile) * shares.flatten()).sum()
 
@@ -82,4 +97,4 @@ def _check_shapes(batch: mx.array, lengths: mx.array) -> None:
 
 @cache
 def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=3)
+    warnings.warn(message, RuntimeWarning, stacklevel=4)

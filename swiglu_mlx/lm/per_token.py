@@ -5,12 +5,14 @@ no token, prepares a weight. Every other op must be one that works within a row,
 row per token. Numbers are never compared, so this also works inside ``mx.compile``.
 """
 
+import io
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from ..randomness import replaying
+from ..trees import snapshot
 
 Batch = tuple[int, int]
 
@@ -102,8 +104,15 @@ def _trace(
     fn: Callable[..., mx.array], weights: list[mx.array], hidden: mx.array, batch: Batch
 ) -> _Graph:
     def traced(key: mx.array, ids: mx.array, rows: mx.array, *weights: mx.array) -> list[mx.array]:
+        given = snapshot((key, ids, rows, *weights))
         with replaying(key):
-            return [fn(list(weights), ids, rows), *weights]
+            again = fn(snapshot(list(weights)), ids, rows)
+            output = fn(list(weights), ids, rows)
+        # Export shows literals and captured arrays alike, but two runs share only the latter.
+        literals = _sources(output, again, *given) - _sources(output, *given)
+        if _sources(output, *given) > len(given) + literals:  # a tile would give it no gradient
+            raise NotPerToken("it reads an array that is not in the model's state")
+        return [output, *weights]
 
     events: list[dict[str, Any]] = []
     mx.export_function(
@@ -115,8 +124,6 @@ def _trace(
         *map(mx.zeros_like, weights),
     )
     header = {event["type"]: event.get(event["type"], []) for event in events}
-    if any(array.size > 1 for _, array in header["constants"]):  # a tile would give it no gradient
-        raise NotPerToken("it reads an array that is not in the model's state")
     ops = [
         _Op(
             e["name"], _names(e["inputs"]), _names(e["outputs"]), e["arguments"], e["outputs"][0][1]
@@ -124,9 +131,15 @@ def _trace(
         for e in events
         if e["type"] == "primitive"
     ]
-    constants = [(name, array.item()) for name, array in header["constants"]]
+    constants = [(name, array.tolist()) for name, array in header["constants"]]
     return _Graph(_names(header["inputs"]), _names(header["outputs"]), constants, ops)
 
 
 def _names(arrays: Sequence[tuple[Any, ...]]) -> list[str]:
     return [array[0] for array in arrays]
+
+
+def _sources(*arrays: mx.array) -> int:
+    """How many arrays the graph of ``arrays`` starts from."""
+    mx.export_to_dot(drawing := io.StringIO(), *arrays)
+    return drawing.getvalue().count("rank=source")

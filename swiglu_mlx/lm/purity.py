@@ -23,7 +23,7 @@ class SideEffect(BaseException):  # so that the code under watch does not catch 
     """What the code was about to do."""
 
 
-def call_purely(fn: Callable[[], Any], trusted: CodeType) -> Any:
+def call_purely(fn: Callable[[], Any], trusted: CodeType | None = None) -> Any:
     """Return ``fn()``, or raise ``SideEffect`` on reaching code that may write outside its locals.
 
     This is a check on ordinary code, not a sandbox. The code ``trusted`` may do as it likes.
