@@ -46,6 +46,22 @@ def like(array: mx.array, other: mx.array) -> mx.array:
     return array if array.dtype == other.dtype else after(array, other).astype(other.dtype)
 
 
+def dequantized(
+    weight: mx.array, scales: mx.array, biases: mx.array | None, **format: Any
+) -> mx.array:
+    """``mx.dequantize`` to float32."""
+    if biases is not None:
+        scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
+    if biases is None or format["bits"] != 4 or device.gpu_backend():
+        return mx.dequantize(weight, scales, biases, dtype=mx.float32, **format)
+    # On the CPU it is faster to look up both codes of a byte at once, as a pair of floats.
+    byte = mx.arange(256)
+    pairs = mx.stack([byte % 16, byte // 16], axis=1).astype(mx.float32).view(mx.uint64)
+    codes = mx.take_along_axis(pairs, weight.view(mx.uint8), axis=None).view(mx.float32)
+    groups = codes.reshape(*scales.shape, -1)
+    return (groups * scales[..., None] + biases[..., None]).flatten(-2)
+
+
 def matmul(
     x: mx.array, matrix: mx.array, experts: mx.array | None, plus: mx.array | None = None
 ) -> mx.array:

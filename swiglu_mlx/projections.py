@@ -14,6 +14,7 @@ from .matmul import (
     bias_grad,
     bias_rows,
     blas_pays,
+    dequantized,
     like,
     matmul,
     quantized_matmul,
@@ -92,10 +93,7 @@ class Quantized(NamedTuple):
 
     def _dequantized(self, user: mx.array, scales: mx.array, biases: mx.array | None) -> mx.array:
         """A float32 matrix, made no sooner than ``user`` and for no one else."""
-        if biases is not None:
-            scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
-        weight = after(self.weight, user)
-        return mx.dequantize(weight, scales, biases, dtype=mx.float32, **self.format)
+        return dequantized(after(self.weight, user), scales, biases, **self.format)
 
 
 class LoRA(NamedTuple):
