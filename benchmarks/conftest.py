@@ -1,3 +1,4 @@
+import math
 import os
 import timeit
 
@@ -31,7 +32,7 @@ def pytest_benchmark_update_machine_info(config, machine_info):
 @pytest.fixture
 def record(benchmark, request):
     """``record(run, **facts)`` times ``run()`` and files the facts for the report."""
-    budget, least = (1.0, 2) if request.config.getoption("--full") else (0.15, 1)
+    budget = 0.8 if request.config.getoption("--full") else 0.1  # seconds per benchmark
 
     def record(run, once=False, **facts):
         benchmark.extra_info.update(facts)
@@ -39,7 +40,7 @@ def record(benchmark, request):
         if not once:
             if "peak" not in facts:  # else it has run, and compiled, already
                 run()
-            rounds = min(2000, max(least, round(budget / timeit.timeit(run, number=1))))
+            rounds = min(2000, math.ceil(budget / timeit.timeit(run, number=1)))
         benchmark.pedantic(run, rounds=rounds)
 
     yield record

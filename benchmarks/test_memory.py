@@ -48,4 +48,5 @@ def test_per_layer(record, benchmark, case, form, who):
 def test_stack(record, benchmark, case, who):
     step = mlx_step(who, case, compiled=True, depth=STACK_DEPTH)
     benchmark.group = f"stack {case}"
-    record(evaluated(step), table="stack", case=case, who=who, peak=peak_bytes(step))
+    facts = {"table": "stack", "case": case, "who": who, "peak": peak_bytes(step)}
+    record(evaluated(step), once=case.tokens * case.dims > 2**21, **facts)

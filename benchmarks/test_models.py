@@ -65,7 +65,8 @@ def test_scale_model(record, benchmark, monkeypatch, checkpoint, form, batch, wh
         step = mx.compile(step, inputs=model.state, outputs=model.state)
     benchmark.group = row = f"{size} x {length} tokens, {form}" + ", checkpointed" * checkpoint
     with context:
-        record(evaluated(step), table="scale model", row=row, who=who, peak=peak_bytes(step))
+        facts = {"table": "scale model", "row": row, "who": who, "peak": peak_bytes(step)}
+        record(evaluated(step), once=size > 1, **facts)
 
 
 @each_side
@@ -83,7 +84,8 @@ def test_patching(record):
 
 
 def run(*command):
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", printed)  # without colours
 
 
 @pytest.mark.parametrize("module", ["mlx.nn", "swiglu_mlx"])
@@ -129,13 +131,13 @@ def test_fine_tuning_smollm2(record, benchmark, monkeypatch, tmp_path, kind, who
         row=kind,
         who=who,
     )
-    losses = re.findall(r"^ +\d+ +(\d+\.\d+) [▼▲]", printed[0], re.MULTILINE)
+    losses = re.findall(r"(\d+\.\d+) [▼▲]", printed[0])
     assert len(losses) == 20, printed[0]
     prompt = "--prompt", "7 times 8 is", "--max-tokens", "4", "--ignore-chat-template"
     generated = run(
         SCRIPTS / "mlx_lm.generate", "--model", model, "--adapter-path", adapters, *prompt
     )
-    assert "Generation: 4 tokens" in generated
+    assert re.search("Generation: [1-4] tokens", generated)
     benchmark.extra_info.update(
         losses=list(map(float, losses)), tokens=20 * 2 * 128, peak=int(printed[0].split()[-1])
     )

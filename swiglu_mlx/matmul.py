@@ -57,7 +57,7 @@ def dequantized(
     # On the CPU it is faster to look up both codes of a byte at once, as a pair of floats.
     byte = mx.arange(256)
     pairs = mx.stack([byte % 16, byte // 16], axis=1).astype(mx.float32).view(mx.uint64)
-    codes = mx.take_along_axis(pairs, weight.view(mx.uint8), axis=None).view(mx.float32)
+    codes = mx.take_along_axis(pairs.flatten(), weight.view(mx.uint8).flatten(), 0).view(mx.float32)
     groups = codes.reshape(*scales.shape, -1)
     return (groups * scales[..., None] + biases[..., None]).flatten(-2)
 
