@@ -70,6 +70,13 @@ def cells():
             tokens, dims, hidden = SHAPES[shape]
             if kind == "qlora" and dims % 64:
                 continue
+            if (
+                kind == "experts"
+                and dtype != "float32"
+                and who in ("mlx-lm", "checkpoint")
+                and not GPU
+            ):
+                continue  # MLX has no half-precision gather_mm on a CPU
             if who == "checkpoint" and shape in more and not GPU and dtype != "float32":
                 continue  # slower still
             case = Case(kind, dtype, 1 if work == "decode" else tokens, dims, hidden)
