@@ -54,7 +54,7 @@ def time_against_memory(records: list[Record], caption: str, path: Path) -> None
         axes.set_xlim(left=0)
         if work[1] == "float32":
             axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
-            axes.legend(frameon=False, loc="lower right")
+            axes.legend(loc="lower right", framealpha=1, markerscale=0.7)
         else:
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter(PLAIN_NUMBERS)
