@@ -52,8 +52,8 @@ def _jvp(fn: Callable[..., Any], inputs: Any, tangents: Any) -> list[mx.array]:
     paths, arrays = zip(
         *(leaf for leaf in tree_flatten(inputs) if isinstance(leaf[1], mx.array)), strict=True
     )
-    chosen = [i for i, path in enumerate(paths) if moving[path] is not None]
-    if not (chosen := [i for i in chosen if is_floating(arrays[i])]):
+    chosen = [i for i, a in enumerate(arrays) if moving[paths[i]] is not None and is_floating(a)]
+    if not chosen:
         return [mx.zeros_like(output) for output in arrays_in(fn(*inputs))[0]]
     partial = _of_chosen(lambda full: fn(*with_arrays(inputs, full)), arrays, chosen)
     return mx.jvp(partial, [arrays[i] for i in chosen], [moving[paths[i]] for i in chosen])[1]

@@ -67,7 +67,8 @@ def matmul(
 ) -> mx.array:
     """``x @ matrix + plus``."""
     if experts is None:
-        return _paced_if_long(x @ matrix if plus is None else mx.addmm(plus, x, matrix), x)
+        y = x @ matrix if plus is None else mx.addmm(plus, x, matrix)
+        return _paced_if_long(y, terms=x.shape[-1])
     dtype = x.dtype
     if mx.default_device() == mx.cpu:  # where gather_mm takes only float32
         x = at_least_float32(x)
@@ -88,7 +89,7 @@ def weight_grad(x: mx.array, d_y: mx.array, experts: mx.array | None, count: int
     """``d_y.T @ x`` over all rows, or over the rows of each of ``count`` experts."""
     x, d_y = as_rows(x), as_rows(d_y)
     if experts is None:
-        return _paced_if_long(d_y.T @ x, x.T)
+        return _paced_if_long(d_y.T @ x, terms=len(x))
     sizes = mx.zeros(count, mx.uint32).at[experts].add(1)
     ends = mx.cumsum(sizes)
     return mx.segmented_mm(d_y.T, x, mx.stack([ends - sizes, ends], axis=1))
@@ -107,6 +108,6 @@ def bias_grad(bias: mx.array | None, d_y: mx.array, experts: mx.array | None) ->
     return mx.zeros(bias.shape, rows.dtype).at[experts].add(rows).astype(bias.dtype)
 
 
-def _paced_if_long(product: mx.array, left: mx.array) -> mx.array:
-    long = product.size * left.shape[-1] >= MIN_PRODUCTS_TO_PACE
+def _paced_if_long(product: mx.array, terms: int) -> mx.array:
+    long = product.size * terms >= MIN_PRODUCTS_TO_PACE
     return paced(product) if long and device.gpu_backend() is None else product

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from ..autodiff import is_floating
 from .keys import select
 from .layouts import LAYOUTS, Layout
 from .sources import as_mlx
@@ -128,7 +129,7 @@ def _form(arrays: Arrays, name: str, inputs: int, outputs: int, transposed: bool
                 f"Expected {name}.{field} of shape {' or '.join(map(str, allowed[field]))}, to go "
                 f"with the gate's weight, received {array.shape}."
             )
-        if not mx.issubdtype(array.dtype, mx.floating):
+        if not is_floating(array):
             raise ValueError(
                 f"Expected {name}.{field} to be floating point, or quantized by MLX with scales "
                 f"beside it, received {array.dtype}."
@@ -142,7 +143,7 @@ def _quantization(arrays: Arrays, name: str, inputs: int, outputs: int) -> dict[
     formats = {}
     if biases is None and scales.dtype == mx.uint8:
         formats = _FLOAT_MODES
-    elif biases is not None and mx.issubdtype(scales.dtype, mx.floating):
+    elif biases is not None and is_floating(scales):
         alike = (biases.shape, biases.dtype) == (scales.shape, scales.dtype)
         formats = {(g, b): "affine" for g in _AFFINE_GROUPS for b in _AFFINE_BITS if alike}
     for (group_size, bits), mode in formats.items():

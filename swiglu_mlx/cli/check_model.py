@@ -13,6 +13,7 @@ from mlx_lm.tuner.trainer import default_loss
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from .. import mlp
+from ..autodiff import is_floating
 from ..lm.loss import least_tile_tokens, lm_loss
 from ..lm.patch import patch
 from ..trees import arrays_in
@@ -33,7 +34,7 @@ def compare(name: str, tokens: int) -> dict[str, Any]:
     if tokens < (least := 2 * least_tile_tokens()):
         sys.exit(f"swiglu-mlx: expected --tokens of at least {least}, received {tokens}.")
     model, tokenizer = _load(name)
-    floats = [a for a in arrays_in(model)[0] if mx.issubdtype(a.dtype, mx.floating)]
+    floats = filter(is_floating, arrays_in(model)[0])
     dtype = str(max(floats, key=lambda array: array.size).dtype).removeprefix("mlx.core.")
     _add_adapters(model)
     batch = _batch(tokenizer.encode(TEXT), tokens)
