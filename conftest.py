@@ -17,6 +17,6 @@ def pytest_collection_finish():
 
 
 def pytest_report_header():
-    from swiglu_mlx import device
+    from swiglu_mlx.backend import device
 
     return f"BLAS: {device.describe_blas()}"

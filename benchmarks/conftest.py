@@ -5,7 +5,7 @@ import timeit
 import mlx.core as mx
 import pytest
 
-from swiglu_mlx import device
+from swiglu_mlx.backend import device
 
 
 def pytest_addoption(parser):

@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten
 
 from benchmarks.workloads import Case, Step, build_layer
 from reference import numpy_mlp, torch_mlp
-from swiglu_mlx import device
+from swiglu_mlx.backend import device
 
 
 def torch_step(who: str, case: Case, compiled: bool, training: bool) -> tuple[Step, int]:

@@ -16,7 +16,8 @@ from mlx_lm.tuner import trainer
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from benchmarks.workloads import evaluated
-from swiglu_mlx import device, lm_loss, patch
+from swiglu_mlx import lm_loss, patch
+from swiglu_mlx.backend import device
 from swiglu_mlx.cli.measure import peak_bytes
 from swiglu_mlx.lm.checkpointing import checkpointing
 

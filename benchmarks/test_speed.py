@@ -8,7 +8,8 @@ from mlx_lm.models import activations
 
 from benchmarks.peers import numpy_step, torch_step
 from benchmarks.workloads import Case, build_layer, evaluated, floor_step, mlx_step
-from swiglu_mlx import device, swiglu
+from swiglu_mlx import swiglu
+from swiglu_mlx.backend import device
 from swiglu_mlx.cli.measure import held_bytes, peak_bytes
 
 GPU = device.gpu_backend()

@@ -5,9 +5,9 @@ import pytest
 
 from benchmarks import traffic
 from benchmarks.workloads import Case, build_layer
-from swiglu_mlx import device
+from swiglu_mlx.backend import device
+from swiglu_mlx.backend.trees import arrays_in, with_arrays
 from swiglu_mlx.gate import kernels
-from swiglu_mlx.trees import arrays_in, with_arrays
 
 
 def placeholder_kernel(backend, activation, *inputs):

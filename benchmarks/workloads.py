@@ -11,7 +11,8 @@ from mlx_lm.models.llama import MLP
 from mlx_lm.models.switch_layers import SwitchGLU
 from mlx_lm.tuner.lora import LoRALinear
 
-from swiglu_mlx import SwiGLU, device, patch
+from swiglu_mlx import SwiGLU, patch
+from swiglu_mlx.backend import device
 
 Step = Callable[[], Any]
 NAMES = ("gate_proj", "up_proj", "down_proj")

@@ -8,9 +8,9 @@ except ImportError as error:
         "of the extras [cpu], [cuda12] or [cuda13], or run: pip install 'mlx[cpu]'"
     ) from error
 
-from .checkpoints import Layout
 from .layer import SwiGLU, llama_hidden_dims, swiglu
 from .lm.loss import lm_loss
 from .lm.patch import patch, unpatch
+from .weights import Layout
 
 __all__ = ["Layout", "SwiGLU", "llama_hidden_dims", "lm_loss", "patch", "swiglu", "unpatch"]

@@ -8,13 +8,13 @@ from typing import Any, Self
 import mlx.core as mx
 import mlx.nn as nn
 
-from .checkpoints import Layout, Weights, build_layer, load_layer, save_layer
+from .backend.randomness import replaying
+from .backend.trees import arrays_in, snapshot, with_arrays
+from .core.linears import logical_shape
+from .core.mlp import gated_mlp, lean_pays
 from .gate import ACTIVATIONS, gate_forward, inference_gate, matched
-from .kinds import logical_shape
-from .mlp import gated_mlp, lean_pays
-from .randomness import replaying
 from .settings import Settings, check_flag, check_floating, positive_integer
-from .trees import arrays_in, snapshot, with_arrays
+from .weights import Layout, Weights, build_layer, load_layer, save_layer
 
 
 def swiglu(gate: mx.array, up: mx.array) -> mx.array:
@@ -110,12 +110,12 @@ class SwiGLU(nn.Module):
         def forward(x: mx.array, *arrays: mx.array) -> mx.array:
             return snapshot(self).update(with_arrays(params, arrays))(x)
 
-        _, (d_x, *grads) = mx.vjp(forward, [x, *arrays_in(params)[0]], [d_out])
+        _, (d_x, *grads) = mx.vjp(forward, [x, *arrays_in(params)], [d_out])
         return d_x, with_arrays(params, grads)
 
     def num_parameters(self) -> int:
         """The number of weights, biases and adapter entries, however they are stored."""
-        count = sum(array.size for array in arrays_in(self.parameters())[0])
+        count = sum(array.size for array in arrays_in(self.parameters()))
         for module in self.modules():
             if "scales" in module and hasattr(module, "bits"):
                 stored = [module[name] for name in ("weight", "scales", "biases") if name in module]

@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .autodiff import is_floating
+from .backend.autodiff import is_floating
 from .gate import ACTIVATIONS
 
 

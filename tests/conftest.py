@@ -1,7 +1,7 @@
 import mlx.core as mx
 import pytest
 
-from swiglu_mlx import mlp
+from swiglu_mlx.core import mlp
 
 
 @pytest.fixture(autouse=True)

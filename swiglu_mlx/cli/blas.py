@@ -4,7 +4,7 @@ import ctypes
 import os
 import sys
 
-from .. import device
+from ..backend import device
 
 
 def is_slow() -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .. import device
+from ..backend import device
 from ..gate import ACTIVATIONS, kernel_backend
 from ..lm.patch import Report
 from . import check_layer

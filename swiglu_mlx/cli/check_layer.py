@@ -8,10 +8,10 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from .. import device
+from ..backend import device
+from ..backend.trees import arrays_in, map_arrays
 from ..gate import ACTIVATIONS, kernel_backend
 from ..layer import SwiGLU
-from ..trees import arrays_in, map_arrays
 from .measure import held_bytes, peak_bytes, relative_error, seconds
 
 DTYPES = {"float32": mx.float32, "bfloat16": mx.bfloat16, "float16": mx.float16}
@@ -50,7 +50,7 @@ def _errors(dtype: str) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
     for name, problem in problems.items():
         out, grads = _step(_forward(name), *problem)
-        each = map(relative_error, arrays_in(grads)[0], arrays_in(exact_grads)[0])
+        each = map(relative_error, arrays_in(grads), arrays_in(exact_grads))
         worst = float(mx.array(list(each)).max())  # unlike max(), this keeps a NaN
         errors = {"output": relative_error(out, exact_out), "gradients": worst}
         plain = rows[0] if rows else errors

@@ -12,11 +12,11 @@ from mlx_lm import load
 from mlx_lm.tuner.trainer import default_loss
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from .. import mlp
-from ..autodiff import is_floating
+from ..backend.autodiff import is_floating
+from ..backend.trees import arrays_in
+from ..core import mlp
 from ..lm.loss import least_tile_tokens, lm_loss
 from ..lm.patch import patch
-from ..trees import arrays_in
 from .measure import peak_bytes, relative_error
 
 LORA = {"rank": 8, "scale": 20.0, "dropout": 0.0}
@@ -34,7 +34,7 @@ def compare(name: str, tokens: int) -> dict[str, Any]:
     if tokens < (least := 2 * least_tile_tokens()):
         sys.exit(f"swiglu-mlx: expected --tokens of at least {least}, received {tokens}.")
     model, tokenizer = _load(name)
-    floats = filter(is_floating, arrays_in(model)[0])
+    floats = filter(is_floating, arrays_in(model))
     dtype = str(max(floats, key=lambda array: array.size).dtype).removeprefix("mlx.core.")
     _add_adapters(model)
     batch = _batch(tokenizer.encode(TEXT), tokens)

@@ -18,7 +18,7 @@ import mlx.nn as nn
 from mlx_lm import lora as stock
 from mlx_lm.tuner import trainer
 
-from .. import device
+from ..backend import device
 from ..lm.checkpointing import checkpointing
 from ..lm.loss import lm_loss
 from ..lm.patch import patch

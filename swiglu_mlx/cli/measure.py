@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..trees import arrays_in
+from ..backend.trees import arrays_in
 
 
 def peak_bytes(step: Callable[[], Any]) -> int:
@@ -44,7 +44,7 @@ def relative_error(found: Any, expected: Any) -> float:
     """``|found - expected| / |expected|``, each a tree of arrays taken as one vector."""
     with mx.stream(mx.cpu):  # only the CPU has float64
         error = size = mx.array(0, mx.float64)
-        for ours, theirs in zip(arrays_in(found)[0], arrays_in(expected)[0], strict=True):
+        for ours, theirs in zip(arrays_in(found), arrays_in(expected), strict=True):
             ours, theirs = ours.astype(mx.float64), theirs.astype(mx.float64)
             error = error + mx.square(ours - theirs).sum()
             size = size + mx.square(theirs).sum()

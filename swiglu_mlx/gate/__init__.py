@@ -5,8 +5,8 @@ from functools import cache, partial
 
 import mlx.core as mx
 
-from .. import device
-from ..autodiff import barrier, with_vjp
+from ..backend import device
+from ..backend.autodiff import barrier, with_vjp
 from . import kernels, ops
 from .activations import ACTIVATIONS, Activation
 

@@ -8,9 +8,9 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..autodiff import after, is_floating, vjp_of_floats, with_vjp
-from ..randomness import current_key, replaying
-from ..trees import arrays_in, map_arrays, with_arrays
+from ..backend.autodiff import delayed_until, is_floating, vjp_of_floats, with_vjp
+from ..backend.randomness import current_key, replaying
+from ..backend.trees import arrays_in, map_arrays, with_arrays
 
 Arrays = list[mx.array]
 
@@ -58,19 +58,19 @@ def _is_plain(value: Any) -> bool:
 
 def _checkpoint(fn: Callable[..., Any], params: Any, *others: Any) -> Any:
     """``fn(params, *others)``, run again in the backward pass. All may be any tree."""
-    count = len(arrays_in(params)[0])
+    count = len(arrays_in(params))
     result: list[Any] = []  # for its structure, as a custom function returns only arrays
 
     def forward(arrays: Arrays, key: mx.array) -> Arrays:
         with replaying(key) if result else nullcontext():  # the first run advances the generator
             output = fn(*with_arrays([params, *others], arrays))
         result[:] = [map_arrays(lambda *_: mx.array(0), output)]
-        return arrays_in(output)[0]
+        return arrays_in(output)
 
     def backward(arrays: Arrays, key: mx.array, d_outputs: Arrays) -> Any:
         d_outputs = list(filter(is_floating, d_outputs))
         # The second run waits for its turn, and mx.compile cannot merge it with the first.
-        key, *inputs = (after(array, *d_outputs) for array in [key, *arrays[count:]])
+        key, *inputs = (delayed_until(array, *d_outputs) for array in [key, *arrays[count:]])
         _, grads = vjp_of_floats(
             lambda arrays: list(filter(is_floating, forward(arrays, key))),
             arrays[:count] + inputs,
@@ -78,7 +78,9 @@ def _checkpoint(fn: Callable[..., Any], params: Any, *others: Any) -> Any:
         )
         # MLX would leave the parameters' gradients for last, and hold their operands until then.
         d_params = grads[:count]
-        return d_params + [after(grad, *d_params) for grad in grads[count:]], mx.zeros_like(key)
+        return d_params + [delayed_until(grad, *d_params) for grad in grads[count:]], mx.zeros_like(
+            key
+        )
 
-    outputs = with_vjp(forward, backward, arrays_in([params, *others])[0], current_key())
+    outputs = with_vjp(forward, backward, arrays_in([params, *others]), current_key())
     return with_arrays(result[0], (a if is_floating(a) else mx.stop_gradient(a) for a in outputs))

@@ -6,15 +6,14 @@ So tied embeddings, multipliers and soft caps need no code here.
 
 from collections.abc import Callable
 from copy import copy
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..trees import arrays_in, snapshot, with_arrays
-from .per_token import NotPerToken, weights_read
-from .purity import SideEffect, call_purely
+from ..backend.trees import arrays_in, snapshot, with_arrays
+from ..proof.per_token import NotPerToken, prove_per_token
 
 
 class Head(NamedTuple):
@@ -57,45 +56,29 @@ def hidden_states(results: list[Any], logits: mx.array) -> mx.array:
 def find_head(model: nn.Module, hidden: mx.array, tile: int) -> Head:
     """The head of ``model``, proven to be the same on tiles of ``hidden``, or ``NotPerToken``."""
     skeleton = _without_blocks(model)
-    arrays = arrays_in(skeleton)[0]
+    arrays = arrays_in(skeleton)
 
-    def given(arrays: list[mx.array], hidden: mx.array) -> nn.Module:
-        twin = with_arrays(skeleton, arrays)
+    def give(twin: nn.Module, hidden: mx.array) -> None:
         for module in twin.modules():
             if "_diverted_to" in vars(module):
                 _divert(module, lambda *_, **__: hidden.__copy__())
-        return twin
 
-    def run(arrays: list[mx.array], ids: mx.array, hidden: mx.array) -> mx.array:
-        return given(arrays, hidden)(ids)
+    def bind(arrays: list[mx.array], ids: mx.array, hidden: mx.array) -> tuple[nn.Module, tuple]:
+        give(twin := with_arrays(skeleton, arrays), hidden)
+        return twin, (ids,)
 
-    try:
-        _refuse_effects(given(list(map(mx.zeros_like, arrays)), mx.zeros_like(hidden)), hidden)
-        read = weights_read(run, arrays, hidden, tile)
-    except SideEffect as effect:
-        raise NotPerToken(f"it may not be safe to repeat ({effect})") from None
-    except NotPerToken:
-        raise
-    except Exception as error:  # the model's own code ran, and MLX's export is experimental
-        raise NotPerToken(f"it could not be traced ({type(error).__name__}: {error})") from error
+    read = prove_per_token(bind, arrays, hidden, tile)
     if not any(read):
         raise NotPerToken("it is inside the module that runs the blocks")
 
     def logits(weights: Any, rows: mx.array) -> mx.array:
-        new = iter(arrays_in(weights)[0])
+        new = iter(arrays_in(weights))
         merged = [next(new) if used else array for array, used in zip(arrays, read, strict=True)]
-        return run(merged, mx.zeros((1, len(rows)), mx.int32), rows[None]).squeeze(0)
+        twin, args = bind(merged, mx.zeros((1, len(rows)), mx.int32), rows[None])
+        return twin(*args).squeeze(0)
 
     kept: Any = [array if used else None for array, used in zip(arrays, read, strict=True)]
     return Head(logits, with_arrays(skeleton, kept))
-
-
-def _refuse_effects(twin: nn.Module, hidden: mx.array) -> None:
-    for module in twin.modules():
-        if type(module) is nn.Dropout:  # the one effect allowed: each token gets its own mask
-            module.eval()
-    ids = mx.zeros(hidden.shape[:-1], mx.int32)
-    call_purely(partial(twin, ids))
 
 
 def _find_trunk(model: nn.Module) -> Any:

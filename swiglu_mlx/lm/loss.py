@@ -8,10 +8,10 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from .. import device
-from ..tiling import default_tile, recomputed, summed
+from ..backend import device
+from ..core.recompute import default_tile, recomputed, weighted_sum
+from ..proof.per_token import NotPerToken
 from .head import Head, find_head, hidden_states, run_recording
-from .per_token import NotPerToken
 
 # The vocabulary is wide, so few rows keep a GPU busy, and fewer a CPU.
 GPU_TILE_TOKENS = 256
@@ -77,7 +77,7 @@ def _tiled(
     tokens = hidden.flatten(0, 1), targets.flatten()
     # A loss scale must reach float16 gradients before they are rounded.
     if training and hidden.dtype != mx.float16:
-        return summed(losses, head.weights, *tokens, weights=shares.flatten(), tile=tile)
+        return weighted_sum(losses, head.weights, *tokens, weights=shares.flatten(), tile=tile)
     return (recomputed(losses, head.weights, *tokens, tile=tile) * shares.flatten()).sum()
 
 

@@ -10,12 +10,12 @@ from typing import Any
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from ..backend.trees import arrays_in
+from ..core.experts import gated_experts
+from ..core.mlp import gated_mlp, lean_pays
 from ..layer import SwiGLU
-from ..mlp import gated_mlp, lean_pays
+from ..proof.mlp import Unproved, prove, recognize
 from ..settings import Settings, check_flag
-from ..trees import arrays_in
-from .experts import gated_experts
-from .recognize import Unproved, prove, recognize
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def _lean_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
     Anything may have changed since ``patch``: an attribute, a child, a global, the class, the
     shape of the input. So each call is proved anew, which under ``mx.compile`` means once.
     """
-    arrays = arrays_in((args, kwargs))[0]
+    arrays = arrays_in((args, kwargs))
     if not (arrays and lean_pays(arrays[0], module._lean_options.recompute)):
         return None
     try:

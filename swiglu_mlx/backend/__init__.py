@@ -1,0 +1,1 @@
+"""What MLX does not promise or does oddly, and what each device needs."""

@@ -1,0 +1,45 @@
+"""Take over the calls of one module, leaving its class and that class's other instances alone."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import mlx.nn as nn
+
+# Called as handler(original_method, module, *args, **kwargs).
+Handler = Callable[..., Any]
+
+
+def take_over(module: nn.Module, handler: Handler, method: str = "__call__", **extras: Any) -> None:
+    """Send the calls of ``module``'s ``method`` to ``handler``.
+
+    Python looks ``__call__`` up on the class, so the module gets a subclass of the same name, with
+    any ``extras`` as further attributes. Subclasses are kept for reuse: make ``handler`` a
+    top-level function, and keep what differs between modules in ``vars(module)``.
+    """
+    module.__class__ = _subclass(type(module), handler, method, **extras)
+
+
+def hand_back(module: nn.Module, handler: Handler) -> None:
+    """Undo ``take_over``, if ``handler`` was the last to take over ``module``."""
+    if handler_of(module) is handler:
+        module.__class__ = type(module).__mro__[1]
+
+
+def handler_of(module: Any) -> Handler | None:
+    """The last handler to take over ``module``, if any has."""
+    return vars(type(module)).get("_handler")
+
+
+def original_class(module: Any) -> Any:
+    """The class that ``module`` had before anything took it over."""
+    return next(kind for kind in type(module).__mro__ if "_handler" not in vars(kind))
+
+
+@cache
+def _subclass(kind: Any, handler: Handler, method: str, **extras: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return handler(getattr(kind, method), *args, **kwargs)
+
+    members = {method: call, "_handler": handler, "__qualname__": kind.__qualname__, **extras}
+    return type(kind.__name__, (kind,), members)

@@ -1,0 +1,52 @@
+"""Take the arrays out of modules and put others in, leaving the originals untouched."""
+
+from collections.abc import Callable, Iterable
+from copy import copy
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+
+def map_arrays(fn: Callable[[mx.array, bool], Any], tree: Any, trainable: bool = True) -> Any:
+    """Copy a tree of modules and containers, with ``fn(array, is_trainable)`` for each array."""
+    if isinstance(tree, mx.array):
+        return fn(tree, trainable)
+    if isinstance(tree, nn.Module):
+        twin = dict.__new__(type(tree))
+        vars(twin).update(vars(tree))
+        for key, value in tree.items():
+            trains = trainable and tree.trainable_parameter_filter(tree, key, value)
+            twin[key] = map_arrays(fn, value, trains)
+        return twin
+    if isinstance(tree, dict):
+        return {key: map_arrays(fn, value, trainable) for key, value in tree.items()}
+    if isinstance(tree, (list, tuple)):
+        items = [map_arrays(fn, value, trainable) for value in tree]
+        return getattr(tree, "_make", type(tree))(items)
+    return tree
+
+
+def arrays_in(tree: Any) -> list[mx.array]:
+    """Every array of ``tree``."""
+    found: list[mx.array] = []
+    map_arrays(lambda array, _: found.append(array), tree)
+    return found
+
+
+def trainable_flags(tree: Any) -> list[bool]:
+    """Whether each array of ``tree`` is trainable, in the order of ``arrays_in``."""
+    flags: list[bool] = []
+    map_arrays(lambda _, trainable: flags.append(trainable), tree)
+    return flags
+
+
+def snapshot(tree: Any) -> Any:
+    """A copy of ``tree`` that shares its data, but not its later in-place updates."""
+    return map_arrays(lambda array, _: copy(array), tree)
+
+
+def with_arrays(tree: Any, arrays: Iterable[mx.array]) -> Any:
+    """A copy of ``tree`` that holds ``arrays``, in the order of ``arrays_in``."""
+    remaining = iter(arrays)
+    return map_arrays(lambda *_: next(remaining), tree)

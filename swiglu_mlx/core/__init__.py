@@ -1,0 +1,1 @@
+"""The gated MLP in training. Start with backward.py."""

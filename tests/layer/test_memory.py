@@ -1,0 +1,79 @@
+"""Memory, in units of one T x H array."""
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+
+from swiglu_mlx.cli.measure import held_bytes, peak_bytes
+from tests.support.layers import as_loss, make, ours, plain
+
+DIMS, HIDDEN, TOKENS = 32, 128, 1024
+X = DIMS / HIDDEN
+
+
+def training_step(forward, depth, kind, dtype, tokens=TOKENS, compiled=False, **options):
+    def residual(stack, x):
+        for layer in stack.layers:
+            x = x + forward(layer, x)
+        return x
+
+    layers = [make(kind, DIMS, HIDDEN, dtype, bias=False, **options) for _ in range(depth)]
+    stack, x = nn.Sequential(*layers), mx.random.normal((tokens, DIMS)).astype(dtype)
+    mx.eval(x)
+    step = mx.value_and_grad(as_loss(residual, stack), (0, 1))
+    if compiled:
+        step = mx.compile(step, inputs=mx.random.state, outputs=mx.random.state)
+    return lambda: step(stack.trainable_parameters(), x)
+
+
+def per_layer(measure, forward, kind, dtype, **options):
+    shallow, deep = (measure(training_step(forward, n, kind, dtype, **options)) for n in (4, 20))
+    return (deep - shallow) / 16 / (TOKENS * HIDDEN * dtype.size)
+
+
+CASES = [
+    ("dense", mx.float32),
+    ("dense", mx.bfloat16),
+    ("lora", mx.bfloat16),
+    ("qlora", mx.bfloat16),
+]
+each_case = pytest.mark.parametrize(("kind", "dtype"), CASES)
+each_form = pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+
+
+@each_form
+@each_case
+@pytest.mark.parametrize(("recompute", "arrays"), [(False, 2 + X), (True, X)])
+def test_a_layer_holds_its_input_gate_and_up_or_only_its_input(
+    kind, dtype, compiled, recompute, arrays
+):
+    held = per_layer(held_bytes, ours, kind, dtype, compiled=compiled, recompute=recompute)
+    assert held == pytest.approx(arrays, abs=0.1)
+
+
+@each_form
+def test_dropout_masks_are_not_held(compiled):
+    held = per_layer(held_bytes, ours, "lora", mx.float32, compiled=compiled, dropout=0.1)
+    assert held == pytest.approx(2 + X, abs=0.1)
+
+
+def test_dora_holds_gate_and_up_once():
+    assert per_layer(held_bytes, ours, "dora", mx.float32) == pytest.approx(2 + 2 * X, abs=0.1)
+
+
+def test_plain_autodiff_holds_five_arrays():
+    assert per_layer(held_bytes, plain, "dense", mx.float32) == pytest.approx(5 + X, abs=0.1)
+
+
+@each_case
+def test_the_peak_grows_with_depth_only_by_what_is_held(kind, dtype):
+    assert per_layer(peak_bytes, ours, kind, dtype) < 3.2
+
+
+@pytest.mark.parametrize("kind", ["dense", "lora"])
+def test_the_recompute_peak_is_flat_beyond_input_sized_arrays(kind):
+    def peak(tokens):
+        return peak_bytes(training_step(ours, 1, kind, mx.float32, tokens, recompute=True))
+
+    growth = (peak(40_960) - peak(4_096)) / ((40_960 - 4_096) * DIMS * 4)
+    assert growth < 10  # the default mode's is several T x H arrays, each of 4 inputs' size

@@ -1,0 +1,198 @@
+"""Seeded layers and inputs, each implementation's results on them, and how error is judged.
+
+Results are a dict of float64 arrays: "out", "d_x", and a gradient for each trainable parameter.
+"""
+
+import math
+from contextlib import contextmanager
+from itertools import combinations
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+import torch
+from mlx.utils import tree_flatten, tree_map
+from mlx_lm.models.switch_layers import SwitchLinear
+from mlx_lm.tuner.lora import LoRALinear, LoRASwitchLinear
+
+from reference import numpy_activations, numpy_mlp, torch_mlp
+from swiglu_mlx import SwiGLU
+from swiglu_mlx.backend.trees import arrays_in, with_arrays
+from tests.support.host_gpu import host_gpu
+
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+LORA_SCALE = 2.0
+MODES = {"default": {}, "recompute": {"recompute": True, "tile_tokens": 16}}
+# Of an array's largest entry, so every expected array dwarfs its tolerance.
+TOLERANCE = {mx.float64: 1e-12, mx.float32: 1e-5, mx.float16: 4e-3, mx.bfloat16: 3e-2}
+HALVES = [mx.float16, mx.bfloat16]
+DEVICES = ["cpu", "gpu"] if mx.is_available(mx.gpu) else ["cpu"]
+ROUTES = [*DEVICES, "host-metal"]
+
+each_route = pytest.mark.parametrize("route", ROUTES)
+each_mode = pytest.mark.parametrize("mode", MODES)
+each_activation = pytest.mark.parametrize("activation", torch_mlp.ACTIVATIONS)
+
+
+def each_dtype(*dtypes):
+    return pytest.mark.parametrize("dtype", dtypes, ids=lambda dtype: str(dtype).split(".")[-1])
+
+
+@contextmanager
+def on(route):
+    """Run on "cpu" or "gpu", or with the kernels on the host: "host-metal" or "host-cuda"."""
+    if route == "gpu":
+        with mx.stream(mx.gpu):
+            yield
+        return
+    mx.disable_compile()  # on the CPU, each fused kernel would cost a run of g++
+    try:
+        with mx.stream(mx.cpu) if route == "cpu" else host_gpu(route.removeprefix("host-")):
+            yield
+    finally:
+        mx.enable_compile()
+
+
+def normal(rng, shape, dtype, scale=1.0):
+    values = scale * rng.standard_normal(shape)
+    return mx.array(values, mx.float64 if dtype == mx.float64 else mx.float32).astype(dtype)
+
+
+def inputs(shape, dtype, scale=1.0, seed=1):
+    """An ``x`` and a ``d_out``."""
+    rng = np.random.default_rng(seed)
+    return normal(rng, shape, dtype, scale), normal(rng, shape, dtype)
+
+
+def make_layer(dims, hidden, dtype, bias=False, *, bits=None, rank=None, seed=0, **options):
+    return fill(SwiGLU(dims, hidden, bias, **options), dtype, bits=bits, rank=rank, seed=seed)
+
+
+def fill(mlp, dtype, *, bits=None, rank=None, seed=0):
+    """Draw weights that keep values near 1; then quantize, and add non-zero float32 adapters."""
+    rng = np.random.default_rng(seed)
+    for name in PROJECTIONS:
+        layer = mlp[name]
+        fan_in = layer.weight.shape[-1]
+        layer.weight = normal(rng, layer.weight.shape, dtype, 1 / math.sqrt(fan_in))
+        if "bias" in layer:
+            layer.bias = normal(rng, layer.bias.shape, dtype, 0.5)
+        adapter = LoRASwitchLinear if isinstance(layer, SwitchLinear) else LoRALinear
+        if bits:
+            layer = layer.to_quantized(group_size=32, bits=bits)
+        if rank:
+            layer = adapter.from_base(layer.freeze(), r=rank, scale=LORA_SCALE)
+            wide = mx.result_type(dtype, mx.float32)
+            layer.lora_a = normal(rng, layer.lora_a.shape, wide, 1 / math.sqrt(fan_in))
+            layer.lora_b = normal(rng, layer.lora_b.shape, wide, 0.25 / math.sqrt(rank))
+        mlp[name] = layer
+    return mlp
+
+
+def to_numpy(array):
+    if not mx.issubdtype(array.dtype, mx.floating):
+        return np.array(array)
+    return np.array(array if array.dtype == mx.float64 else array.astype(mx.float32), np.float64)
+
+
+def flat(tree):
+    """A tree of MLX arrays under the references' names."""
+    return {name.replace(".linear.", "."): to_numpy(array) for name, array in tree_flatten(tree)}
+
+
+def mlx_results(mlp, x, d_out, call=None):
+    """Differentiate ``call(mlp, x)``, by default ``mlp(x)``, and check each gradient's dtype."""
+    params = mlp.trainable_parameters()
+
+    def forward(x, *arrays):
+        twin = with_arrays(mlp, arrays_in(mlp)).update(with_arrays(params, arrays))
+        return call(twin, x) if call else twin(x)
+
+    primals = [x, *arrays_in(params)]
+    [out], grads = mx.vjp(forward, primals, [d_out])
+    assert [array.dtype for array in (out, *grads)] == [a.dtype for a in (d_out, *primals)]
+    return flat({"out": out, "d_x": grads[0], **with_arrays(params, grads[1:])})
+
+
+def _plain_gpt_oss(gate, up):
+    gate = mx.minimum(gate, 7)
+    return gate * mx.sigmoid(1.702 * gate) * (mx.clip(up, -7, 7) + 1)
+
+
+PLAIN_GATES = {
+    "silu": lambda gate, up: nn.silu(gate) * up,
+    "gelu": lambda gate, up: nn.gelu(gate) * up,
+    "gelu_tanh": lambda gate, up: nn.gelu_approx(gate) * up,
+    "relu": lambda gate, up: nn.relu(gate) * up,
+    "sigmoid": lambda gate, up: mx.sigmoid(gate) * up,
+    "gpt_oss": _plain_gpt_oss,
+}
+
+
+def plain(mlp, x):
+    """What MLX's own ops and autodiff make of the same children."""
+    return mlp.down_proj(PLAIN_GATES[mlp.settings.activation](mlp.gate_proj(x), mlp.up_proj(x)))
+
+
+def numpy_twin(mlp, activation=None):
+    activation = activation or mlp.settings.activation
+    trainable = flat(mlp.trainable_parameters())
+    return numpy_mlp.GatedMLP(flat(mlp.parameters()), activation, LORA_SCALE, trainable)
+
+
+def torch_twin(mlp, activation=None):
+    twin = numpy_twin(mlp, activation)
+    params = tree_map(torch.from_numpy, twin.params)
+    return torch_mlp.GatedMLP(params, twin.activation, twin.lora_scale, twin.trainable)
+
+
+def numpy_results(mlp, x, d_out, indices=None, activation=None):
+    twin, x = numpy_twin(mlp, activation), to_numpy(x)
+    if indices is None:
+        out, backward = twin.vjp(x)
+    else:
+        out, backward = numpy_mlp.experts_vjp(twin, x, to_numpy(indices))
+    d_x, grads = backward(to_numpy(d_out))
+    return {"out": out, "d_x": d_x, **grads}
+
+
+def torch_results(mlp, x, d_out, indices=None, activation=None):
+    twin, x = torch_twin(mlp, activation), torch.tensor(to_numpy(x), requires_grad=True)
+    out = twin(x) if indices is None else twin.routed(x, torch.tensor(indices.tolist()))
+    out.backward(torch.tensor(to_numpy(d_out)))
+    grads = {name: p.grad.numpy() for name, p in twin.named_parameters() if p.requires_grad}
+    return {"out": out.detach().numpy(), "d_x": x.grad.numpy(), **grads}
+
+
+def exact_gate(activation, *arrays):
+    value, partials = numpy_activations.ACTIVATIONS[activation]
+    gate, up, d_h = map(to_numpy, arrays)
+    dh_dgate, dh_dup = partials(gate, up)
+    return {"h": value(gate, up), "d_gate": d_h * dh_dgate, "d_up": d_h * dh_dup}
+
+
+def assert_close(found, expected, tolerance):
+    assert found.keys() == expected.keys()
+    for name, values in expected.items():
+        assert found[name].shape == values.shape, name
+        largest = np.abs(values).max()
+        assert largest > 0, f"{name} is all zeros, so it tests nothing"
+        error = np.abs(found[name] - values).max() / largest
+        assert error <= tolerance, f"{name} is off by {error:.1e}, over {tolerance:.0e}"
+
+
+def assert_parity(mlp, x, d_out, tolerance=None):
+    """MLX, NumPy and PyTorch agree pairwise. The references run in float64 on the same values."""
+    results = [of(mlp, x, d_out) for of in (mlx_results, numpy_results, torch_results)]
+    ours = tolerance or TOLERANCE[x.dtype]
+    for pair, limit in zip(combinations(results, 2), (ours, ours, 1e-12), strict=True):
+        assert_close(*pair, limit)
+
+
+def relative_errors(found, expected):
+    """The root-mean-square error of each result, over the root-mean-square of its true value."""
+    return {
+        name: np.linalg.norm(found[name] - values) / np.linalg.norm(values)
+        for name, values in expected.items()
+    }
