@@ -3,6 +3,7 @@
 import gc
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import mlx.core as mx
@@ -10,15 +11,20 @@ import mlx.core as mx
 from ..backend.trees import arrays_in
 
 
-def peak_bytes(step: Callable[[], Any]) -> int:
+def peak_bytes(step: Callable[[], Any], drained: bool = False) -> int:
     """The most memory in use while evaluating ``step()``, above what was in use before.
 
     Evaluate the weights and inputs first, or they are counted. Resets MLX's peak counter.
+    A GPU keeps the buffers of all its queued work. ``drained`` leaves those out, and is slower:
+    with a memory limit of 0, MLX waits for the queue before it adds to it.
     """
     before = _settled_bytes()
     mx.reset_peak_memory()
-    mx.eval(step())
-    mx.synchronize()
+    with ExitStack() as undo:
+        if drained:
+            undo.callback(mx.set_memory_limit, mx.set_memory_limit(0))
+        mx.eval(step())
+        mx.synchronize()
     return max(0, mx.get_peak_memory() - before)
 
 
