@@ -5,7 +5,8 @@ import pytest
 
 from swiglu_mlx.backend import matmul
 from tests.layer.test_transforms import TRANSFORMS, nested
-from tests.support.layers import MODES, assert_close, make, ours, plain
+from tests.support.compare import assert_close
+from tests.support.layers import MODES, make, ours, plain
 
 
 @pytest.fixture(autouse=True)

@@ -8,17 +8,16 @@ import pytest
 
 from swiglu_mlx import SwiGLU, swiglu
 from swiglu_mlx.gate import ACTIVATIONS, gate_backward, gate_forward, inference_gate
+from tests.support.compare import assert_close, to_numpy
 from tests.support.parity import (
     HALVES,
     TOLERANCE,
-    assert_close,
     each_activation,
     each_dtype,
     each_route,
     exact_gate,
     inputs,
     on,
-    to_numpy,
 )
 
 SIZE = 64  # enough for the kernels to be chosen

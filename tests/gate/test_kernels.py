@@ -9,12 +9,12 @@ import pytest
 
 from swiglu_mlx import swiglu
 from swiglu_mlx.gate import ACTIVATIONS, kernel_backend, kernels
+from tests.support.compare import assert_close, to_numpy
 from tests.support.host_gpu import BACKENDS, Buffer, host_gpu, run_rows, with_real_kernel_nodes
 from tests.support.host_gpu.compilers import type_check
 from tests.support.host_gpu.sources import DTYPES, every_source, recorded_launch
+from tests.support.layers import MODES
 from tests.support.parity import (
-    MODES,
-    assert_close,
     assert_parity,
     each_activation,
     each_dtype,
@@ -24,7 +24,6 @@ from tests.support.parity import (
     make_layer,
     on,
     plain,
-    to_numpy,
 )
 
 SILU = ACTIVATIONS["silu"]
@@ -49,10 +48,6 @@ def assert_both_kernels_exact(backend, activation, arrays):
             outputs = kernels.launch(backend, ACTIVATIONS[activation], *given)
             assert len(outputs) == (3 if given is arrays else 1)
             assert_exact(activation, arrays, outputs)
-
-
-def assert_same(found, expected):
-    assert_close({"value": to_numpy(found)}, {"value": to_numpy(expected)}, 1e-5)
 
 
 @each_dtype(*DTYPES)
@@ -167,7 +162,7 @@ def test_derivatives_through_the_kernels_match_plain_mlx(mode, transform):
     with on("host-metal"):
         mlp, x = make_layer(8, 12, mx.float32, **MODES[mode]), inputs((20, 8), mx.float32)[0]
         apply = TRANSFORMS[transform]
-        assert_same(apply(mlp.__call__)(x), apply(lambda x: plain(mlp, x))(x))
+        assert_close(apply(mlp.__call__)(x), apply(lambda x: plain(mlp, x))(x), 1e-5)
 
 
 def kernel_nodes(*arrays):
@@ -186,7 +181,7 @@ def test_no_transform_asks_a_real_kernel_node_for_a_rule(mode, transform):
         assert found.shape == x.shape
         if transform in BATCHED_TRANSFORMS:  # plain ops have taken the kernels' place
             assert kernel_nodes(found) == 0
-            assert_same(found, apply(lambda x: plain(mlp, x))(x))
+            assert_close(found, apply(lambda x: plain(mlp, x))(x), 1e-5)
 
 
 def test_a_compiled_step_has_one_kernel_node_in_each_direction():

@@ -13,17 +13,8 @@ from mlx.utils import tree_flatten
 
 from swiglu_mlx import SwiGLU, llama_hidden_dims, swiglu
 from swiglu_mlx.core import mlp
-from tests.support.layers import (
-    MODES,
-    NAMES,
-    assert_close,
-    gradients,
-    make,
-    matmuls,
-    ours,
-    plain,
-    primitives,
-)
+from tests.support.compare import assert_close
+from tests.support.layers import MODES, NAMES, gradients, make, matmuls, ours, plain, primitives
 
 each_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 

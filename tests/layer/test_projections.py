@@ -8,17 +8,8 @@ import mlx.nn as nn
 import pytest
 from mlx.utils import tree_flatten
 
-from tests.support.layers import (
-    MODES,
-    NAMES,
-    Recorder,
-    as_loss,
-    assert_close,
-    gradients,
-    make,
-    ours,
-    plain,
-)
+from tests.support.compare import assert_close
+from tests.support.layers import MODES, NAMES, Recorder, as_loss, gradients, make, ours, plain
 
 WHOLE = {"recompute": True}
 each_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)

@@ -4,7 +4,8 @@ import pytest
 
 from swiglu_mlx.core import backward
 from swiglu_mlx.core.recompute import default_tile, recomputed, weighted_sum
-from tests.support.layers import assert_close, gradients, make, ours, plain
+from tests.support.compare import assert_close
+from tests.support.layers import gradients, make, ours, plain
 
 
 @pytest.mark.parametrize(

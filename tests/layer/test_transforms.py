@@ -7,16 +7,8 @@ import pytest
 from mlx.utils import tree_flatten, tree_map
 
 from swiglu_mlx import swiglu
-from tests.support.layers import (
-    MODES,
-    as_function,
-    as_loss,
-    assert_close,
-    gradients,
-    make,
-    ours,
-    plain,
-)
+from tests.support.compare import assert_close
+from tests.support.layers import MODES, as_function, as_loss, gradients, make, ours, plain
 
 each_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 

@@ -9,6 +9,7 @@ from mlx_lm.tuner.trainer import default_loss
 from swiglu_mlx.cli.measure import peak_bytes, relative_error
 from swiglu_mlx.lm import loss
 from swiglu_mlx.lm.loss import lm_loss
+from tests.support.compare import assert_close
 from tests.support.tiny_models import VOCABULARY, adapted, batch, build
 
 pytestmark = pytest.mark.filterwarnings("error:lm_loss")  # a fallback would prove nothing
@@ -25,15 +26,10 @@ def step(model, fn, data):
     return nn.value_and_grad(model, fn)(model, *data)
 
 
-def assert_same_step(found, expected, tolerance=2e-5):
-    for (path, ours), (_, theirs) in zip(tree_flatten(found), tree_flatten(expected), strict=True):
-        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), path
-        assert relative_error(ours, theirs) <= tolerance, path
-
-
 def assert_matches_stock(model, tolerance=2e-5):
     data = batch(length=23)  # two tiles even with a trained head, and a shorter last one
-    assert_same_step(step(model, lm_loss, data), step(model, default_loss, data), tolerance)
+    steps = (step(model, fn, data) for fn in (lm_loss, default_loss))
+    assert_close(*steps, tolerance, allow_zeros=True)  # Custom has parts that a head may not use
 
 
 class Trunk(nn.Module):
@@ -109,7 +105,7 @@ def test_eval_mode_matches_stock_and_is_differentiable():
 def test_a_scaled_loss_scales_the_gradients():
     model, data = Custom(), batch()
     scaled = [lambda *args, fn=fn: fn(*args)[0] ** 2 for fn in (lm_loss, default_loss)]
-    assert_same_step(*(step(model, fn, data) for fn in scaled))
+    assert_close(*(step(model, fn, data) for fn in scaled), allow_zeros=True)
 
 
 def test_compiled_steps_follow_the_weights_and_the_batch():
@@ -118,7 +114,7 @@ def test_compiled_steps_follow_the_weights_and_the_batch():
     for _ in range(2):
         model.head.weight = 2 * model.head.weight
         data = batch()
-        assert_same_step(compiled(data), step(model, default_loss, data))
+        assert_close(compiled(data), step(model, default_loss, data), allow_zeros=True)
 
 
 def test_a_batch_with_nothing_to_predict_is_nan_as_in_stock():
@@ -172,7 +168,7 @@ def test_the_model_and_the_generator_are_left_as_stock_leaves_them():
     for fn in (lm_loss, default_loss):
         mx.random.seed(1)
         results.append([step(model, fn, data), mx.random.uniform()])
-    assert_same_step(*results)
+    assert_close(*results)
     assert (type(model.model), vars(model.model)) == before
 
 
@@ -255,7 +251,7 @@ def test_jvp_matches_stock():
             lambda t: fn(model.update({"gain": t}), *data)[0], [mx.array(2.0)], [mx.array(1.0)]
         )
 
-    assert_same_step(slope(lm_loss), slope(default_loss))
+    assert_close(slope(lm_loss), slope(default_loss))
 
 
 def test_a_number_that_the_head_captures_keeps_its_gradient():
@@ -267,4 +263,4 @@ def test_a_number_that_the_head_captures_keeps_its_gradient():
 
     with pytest.warns(match="not in the model's state"):
         found = mx.grad(scaled)(mx.array(2.0), lm_loss)
-    assert_same_step([found], [mx.grad(scaled)(mx.array(2.0), default_loss)])
+    assert_close([found], [mx.grad(scaled)(mx.array(2.0), default_loss)])

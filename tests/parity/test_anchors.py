@@ -15,10 +15,10 @@ from mlx.utils import tree_unflatten
 from swiglu_mlx import SwiGLU
 from swiglu_mlx.core.projections import Dense
 from swiglu_mlx.gate import ACTIVATIONS, kernels
+from tests.support.compare import assert_close, to_numpy
+from tests.support.layers import MODES
 from tests.support.parity import (
-    MODES,
     PROJECTIONS,
-    assert_close,
     assert_parity,
     each_activation,
     each_mode,
@@ -29,7 +29,6 @@ from tests.support.parity import (
     mlx_results,
     numpy_results,
     on,
-    to_numpy,
     torch_results,
     torch_twin,
 )

@@ -8,13 +8,13 @@ from mlx_lm.models import activations, switch_layers
 
 from swiglu_mlx.core.experts import gated_experts
 from swiglu_mlx.settings import Settings
+from tests.support.compare import assert_close
+from tests.support.layers import MODES
 from tests.support.parity import (
     DEVICES,
     HALVES,
-    MODES,
     PROJECTIONS,
     TOLERANCE,
-    assert_close,
     each_dtype,
     each_mode,
     each_route,

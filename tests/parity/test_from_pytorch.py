@@ -6,9 +6,10 @@ import mlx.optimizers as optim
 import numpy as np
 import pytest
 import torch
-from mlx.utils import tree_flatten, tree_map
+from mlx.utils import tree_map
 
 from swiglu_mlx import SwiGLU
+from tests.support.compare import assert_close
 
 BATCHES = np.random.default_rng(0).normal(size=(3, 5, 8)).astype(np.float32)
 
@@ -43,18 +44,14 @@ def their_grads(module, batch):
     return {name: p.grad for name, p in module.named_parameters() if p.requires_grad}
 
 
-def assert_close(tree, tensors):
-    flat = dict(tree_flatten(tree))
-    assert flat.keys() == tensors.keys()
-    for name, tensor in tensors.items():
-        expected = tensor.detach().numpy()
-        np.testing.assert_allclose(flat[name], expected, atol=1e-5 * abs(expected).max())
+def assert_like_torch(tree, tensors):
+    assert_close(tree, {name: tensor.detach().numpy() for name, tensor in tensors.items()}, 1e-5)
 
 
 def test_gradients_start_from_zero_without_zero_grad(ours, theirs):
     for batch in BATCHES:
         theirs.zero_grad()
-        assert_close(our_grads(ours, batch), their_grads(theirs, batch))
+        assert_like_torch(our_grads(ours, batch), their_grads(theirs, batch))
 
 
 def test_adding_trees_accumulates_gradients(ours, theirs):
@@ -62,14 +59,14 @@ def test_adding_trees_accumulates_gradients(ours, theirs):
     for batch in BATCHES:
         total = tree_map(mx.add, total, our_grads(ours, batch))
         accumulated = their_grads(theirs, batch)
-    assert_close(total, accumulated)
+    assert_like_torch(total, accumulated)
 
 
 def test_backward_returns_what_pytorch_stores(ours, theirs):
     x = torch.tensor(BATCHES[0], requires_grad=True)
     theirs(x).backward(torch.from_numpy(BATCHES[1]))
     d_x, grads = ours.backward(mx.array(BATCHES[0]), mx.array(BATCHES[1]))
-    assert_close(
+    assert_like_torch(
         {"x": d_x, **grads}, {"x": x.grad} | {n: p.grad for n, p in theirs.named_parameters()}
     )
 
@@ -81,14 +78,14 @@ def test_update_is_the_optimizers_step(ours, theirs):
         their_sgd.zero_grad()
         their_grads(theirs, batch)
         their_sgd.step()
-    assert_close(ours.parameters(), dict(theirs.named_parameters()))
+    assert_like_torch(ours.parameters(), dict(theirs.named_parameters()))
 
 
 def test_a_stream_picks_the_device_and_nothing_moves(ours, theirs):
     weight, x = ours.gate_proj.weight, BATCHES[0]
     with mx.stream(mx.cpu):
         on_cpu = ours(mx.array(x))
-    assert_close({"out": on_cpu}, {"out": theirs.to("cpu")(torch.from_numpy(x))})
+    assert_like_torch({"out": on_cpu}, {"out": theirs.to("cpu")(torch.from_numpy(x))})
     assert ours.gate_proj.weight is weight
 
 
@@ -105,16 +102,16 @@ def test_eval_changes_neither_outputs_nor_gradients(ours, theirs):
     for switch, training in ((ours.eval, False), (ours.train, True)):
         switch()
         assert ours.training is ours.up_proj.training is training
-        assert_close({"out": ours(mx.array(BATCHES[0]))}, {"out": out})
-        assert_close(our_grads(ours, BATCHES[0]), expected)
+        assert_like_torch({"out": ours(mx.array(BATCHES[0]))}, {"out": out})
+        assert_like_torch(our_grads(ours, BATCHES[0]), expected)
 
 
 def test_flattened_parameters_are_the_named_parameters(ours, theirs):
-    assert_close(ours.parameters(), dict(theirs.named_parameters()))
+    assert_like_torch(ours.parameters(), dict(theirs.named_parameters()))
     assert ours.num_parameters() == sum(p.numel() for p in theirs.parameters())
 
 
 def test_freeze_is_requires_grad_false(ours, theirs):
     ours.up_proj.freeze()
     theirs.up_proj.requires_grad_(False)
-    assert_close(our_grads(ours, BATCHES[0]), their_grads(theirs, BATCHES[0]))
+    assert_like_torch(our_grads(ours, BATCHES[0]), their_grads(theirs, BATCHES[0]))

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.layers import MODES
 from tests.support.parity import (
     HALVES,
-    MODES,
     PLAIN_GATES,
     PROJECTIONS,
     ROUTES,

@@ -7,17 +7,16 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from swiglu_mlx import SwiGLU
+from tests.support.compare import assert_close, to_numpy
+from tests.support.layers import MODES
 from tests.support.parity import (
-    MODES,
     TOLERANCE,
-    assert_close,
     each_dtype,
     each_mode,
     each_route,
     inputs,
     mlx_results,
     on,
-    to_numpy,
 )
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

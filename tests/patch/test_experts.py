@@ -7,7 +7,8 @@ import mlx.nn as nn
 import pytest
 
 from swiglu_mlx.lm.patch import patch
-from tests.support.mlps import DIMS, HIDDEN, assert_same, results, tokens
+from tests.support.compare import assert_close
+from tests.support.mlps import DIMS, HIDDEN, results, tokens
 from tests.support.mlps import backwards as backwards
 from tests.support.mlps import uncompiled as uncompiled
 
@@ -41,7 +42,7 @@ def test_experts_match_stock_whether_or_not_it_sorts(steps, shape, recompute, ba
     x, indices = tokens(*shape[:-1], DIMS), mx.random.randint(0, EXPERTS, shape)
     expected = results(glu, x, indices)
     assert patch(glu, recompute=recompute).patched == [""]
-    assert_same(results(glu, x, indices=indices), expected)
+    assert_close(results(glu, x, indices=indices), expected)
     assert backwards == ["silu"]
 
 
@@ -57,7 +58,7 @@ def test_the_gate_of_the_experts_is_proved(name, activation, backwards):
     x, indices = tokens(), mx.random.randint(0, EXPERTS, (2, 5, 2))
     expected = results(glu, x, indices)
     patch(glu)
-    assert_same(results(glu, x, indices), expected)
+    assert_close(results(glu, x, indices), expected)
     assert backwards == [name]
 
 
@@ -97,5 +98,5 @@ def test_a_model_with_a_trainable_router_matches_stock(backwards):
     )
     model, ids = copy.deepcopy(stock), mx.arange(40).reshape(2, 20)
     assert len(patch(model, strict=True).patched) == 2
-    assert_same(results(model, ids), results(stock, ids))
+    assert_close(results(model, ids), results(stock, ids))
     assert len(backwards) == 2

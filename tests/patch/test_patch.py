@@ -11,7 +11,8 @@ from mlx.utils import tree_flatten
 from swiglu_mlx import SwiGLU
 from swiglu_mlx.lm.patch import patch, unpatch
 from swiglu_mlx.settings import Settings
-from tests.support.mlps import DIMS, HIDDEN, MLP, assert_same, results, tiny_llama, tokens
+from tests.support.compare import assert_close
+from tests.support.mlps import DIMS, HIDDEN, MLP, results, tiny_llama, tokens
 from tests.support.mlps import backwards as backwards
 from tests.support.mlps import uncompiled as uncompiled
 
@@ -106,7 +107,7 @@ def test_a_module_at_two_paths_is_reported_twice_and_wrapped_once(backwards):
     model = nn.Sequential(*[MLP()] * 2)
     expected = results(model, tokens())
     assert patch(model).patched == ["layers.0", "layers.1"]
-    assert_same(results(model, tokens()), expected)
+    assert_close(results(model, tokens()), expected, allow_zeros=True)  # one path gets the gradient
     assert len(backwards) == 2
     unpatch(model)
     assert type(model.layers[0]) is MLP
@@ -177,7 +178,7 @@ def test_a_copy_is_patched_too_and_is_unpatched_alone(clone, backwards):
     expected = results(mlp, tokens())
     patch(mlp, recompute=True, tile_tokens=5)
     twin = clone(mlp)
-    assert_same(results(twin, tokens()), expected)
+    assert_close(results(twin, tokens()), expected)
     assert len(backwards) == 2
     unpatch(twin)
     assert type(twin) is MLP is not type(mlp)
@@ -197,7 +198,7 @@ def test_saved_weights_load_into_a_stock_model_and_back(tmp_path):
     model.save_weights(file)
     stock.load_weights(file)
     stock.save_weights(file := str(tmp_path / "again.safetensors"))
-    assert_same(results(model.load_weights(file), IDS), results(stock, IDS))
+    assert_close(results(model.load_weights(file), IDS), results(stock, IDS))
 
 
 def quantize(model):
@@ -256,7 +257,7 @@ def test_mlx_lm_tools_work_before_or_after_patch(steps, first, recompute, backwa
         step(stock)
     if not first:
         patch(model, recompute=recompute, strict=True)
-    assert_same(results(model, IDS), results(stock, IDS))
+    assert_close(results(model, IDS), results(stock, IDS))
     assert len(backwards) == 2
 
 
@@ -266,7 +267,7 @@ def test_checkpointing_a_patched_mlp_keeps_the_lean_backward(backwards):
     expected = results(mlp, tokens())
     patch(mlp)
     trainer.grad_checkpoint(mlp)
-    assert_same(results(mlp, tokens()), expected)
+    assert_close(results(mlp, tokens()), expected)
     assert backwards == ["silu"]
 
 
@@ -275,7 +276,7 @@ def test_a_call_is_proved_inside_compile_and_vmap(backwards):
     gradient = mx.grad(lambda x: mlp(x).square().sum())
     expected = {"out": gradient(x)}
     patch(mlp)
-    assert_same({"out": mx.vmap(gradient)(x)}, expected)
+    assert_close({"out": mx.vmap(gradient)(x)}, expected)
     mx.enable_compile()
     state = [mlp.state, mx.random.state]
     compiled = mx.compile(gradient, inputs=state, outputs=state)

@@ -10,16 +10,8 @@ import mlx.nn as nn
 import pytest
 
 from swiglu_mlx.lm.patch import patch
-from tests.support.mlps import (
-    DIMS,
-    HIDDEN,
-    MLP,
-    assert_same,
-    results,
-    silu_gate,
-    tokens,
-    with_call,
-)
+from tests.support.compare import assert_close
+from tests.support.mlps import DIMS, HIDDEN, MLP, results, silu_gate, tokens, with_call
 from tests.support.mlps import backwards as backwards
 from tests.support.mlps import uncompiled as uncompiled
 
@@ -84,7 +76,7 @@ def test_each_spelling_gets_its_activation(activation, body, dtype, tolerance, b
     mlp.set_dtype(dtype)
     expected = results(mlp, x)
     patch(mlp)
-    assert_same(results(mlp, x), expected, tolerance)
+    assert_close(results(mlp, x), expected, tolerance)
     assert backwards == [activation]
 
 
@@ -92,7 +84,7 @@ def test_each_spelling_gets_its_activation(activation, body, dtype, tolerance, b
 def test_any_rank_of_input_is_lean(shape, backwards):
     mlp = MLP()
     patch(mlp)
-    assert_same(results(mlp, tokens(*shape)), as_stock(mlp, tokens(*shape)))
+    assert_close(results(mlp, tokens(*shape)), as_stock(mlp, tokens(*shape)))
     assert backwards == ["silu"]
 
 
@@ -174,7 +166,7 @@ def test_a_fused_projection_must_start_with_the_gate(halves, lean, backwards):
     del mlp.b
     if lean:
         patch(mlp)
-        assert_same(results(mlp, tokens()), as_stock(mlp, tokens()))
+        assert_close(results(mlp, tokens()), as_stock(mlp, tokens()))
         assert backwards == ["silu"]
     else:
         assert "Slice" in reason_for_skipping(mlp)
@@ -224,11 +216,11 @@ def test_extra_arguments_are_lean_only_if_they_change_nothing(backwards):
     mlp = with_call(lambda self, x, by=None: plain(self, x) if by is None else by * plain(self, x))
     patch(mlp)
     x = tokens()
-    assert_same(results(mlp, x, by=None), as_stock(mlp, x))
+    assert_close(results(mlp, x, by=None), as_stock(mlp, x))
     assert mx.array_equal(mlp(x=x), mlp(x))
     for by in (2.0, mx.array(2.0)):
         with falls_back("more after"):
-            assert_same(results(mlp, x, by), as_stock(mlp, x, by))
+            assert_close(results(mlp, x, by), as_stock(mlp, x, by))
     with falls_back(), pytest.raises(TypeError, match="unexpected keyword"):
         mlp(x, unknown=1)
     assert backwards == ["silu"]
@@ -243,7 +235,7 @@ def test_a_branch_on_the_input_is_followed(special):
     patch(mlp)
     x = tokens(7, DIMS, dtype=mx.float16)
     with falls_back("Negative"):
-        assert_same(results(mlp, x), as_stock(mlp, x))
+        assert_close(results(mlp, x), as_stock(mlp, x))
 
 
 def test_a_branch_on_a_projection_is_followed():
@@ -251,7 +243,7 @@ def test_a_branch_on_a_projection_is_followed():
     patch(mlp)
     nn.quantize(mlp, group_size=32)
     with falls_back("Negative"):
-        assert_same(results(mlp, tokens()), as_stock(mlp, tokens()))
+        assert_close(results(mlp, tokens()), as_stock(mlp, tokens()))
 
 
 def test_attributes_and_outside_state_are_read_at_each_call(backwards):
@@ -266,7 +258,7 @@ def test_attributes_and_outside_state_are_read_at_each_call(backwards):
     for state in (vars(mlp), outside):
         state["scale"] = 3.0
         with falls_back("more after"):
-            assert_same(results(mlp, x), as_stock(mlp, x))
+            assert_close(results(mlp, x), as_stock(mlp, x))
         state["scale"] = None
     results(mlp, x)
     assert backwards == ["silu"]
@@ -276,10 +268,10 @@ def test_a_replaced_activation_is_followed(backwards):
     mlp, x = MLP(lambda self, gate, up: self.act(gate) * up, act=nn.SiLU()), tokens()
     patch(mlp)
     mlp.act = nn.GELU()
-    assert_same(results(mlp, x), as_stock(mlp, x))
+    assert_close(results(mlp, x), as_stock(mlp, x))
     mlp.act = nn.PReLU()
     with falls_back("known"):
-        assert_same(results(mlp, x), as_stock(mlp, x))
+        assert_close(results(mlp, x), as_stock(mlp, x))
     assert backwards == ["gelu"]
 
 
@@ -289,7 +281,7 @@ def test_a_class_that_is_rewritten_later_is_followed():
     patch(mlp.update(stock.parameters()))
     trainer.grad_checkpoint(type(mlp).__base__())
     with falls_back():
-        assert_same(results(mlp, tokens()), results(stock, tokens()))
+        assert_close(results(mlp, tokens()), results(stock, tokens()))
 
 
 class Wrapped(nn.Module):
@@ -309,7 +301,7 @@ def test_unknown_projections_run_once_per_call_and_never_during_patch():
     with pytest.warns(match="recompute=True is ignored"):
         found = results(mlp, tokens())
     assert [layer.calls for layer in layers] == [1, 1, 1]
-    assert_same(found, as_stock(mlp, tokens()))
+    assert_close(found, as_stock(mlp, tokens()))
 
 
 @pytest.mark.parametrize("kind", ["QQLinear", "BitLinear"])
@@ -343,7 +335,7 @@ def test_a_users_own_low_rank_adapter_is_a_projection(backwards):
     mlp = MLP()
     mlp.b = Adapted(mlp.b)
     patch(mlp)
-    assert_same(results(mlp, tokens()), as_stock(mlp, tokens()))
+    assert_close(results(mlp, tokens()), as_stock(mlp, tokens()))
     assert backwards == ["silu"]
 
 

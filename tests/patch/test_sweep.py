@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from swiglu_mlx.lm.patch import patch
-from tests.support.mlps import DIMS, HIDDEN, assert_same, results, tokens
+from tests.support.compare import assert_close
+from tests.support.mlps import DIMS, HIDDEN, results, tokens
 from tests.support.mlps import backwards as backwards
 from tests.support.mlps import uncompiled as uncompiled
 
@@ -95,7 +96,7 @@ def test_a_patched_class_matches_its_original(name, backwards):
     for options, runs in (({}, 1), ({"recompute": True, "tile_tokens": 6}, 2)):
         backwards.clear()
         assert patch(mlp, strict=True, **options).patched == [""]
-        assert_same(results(mlp, x), expected)
+        assert_close(results(mlp, x), expected)
         assert len(backwards) == runs
 
 
@@ -124,4 +125,4 @@ def test_the_verdict_goes_by_instance_and_not_by_class(name, changes, patched):
     expected = results(mlp, x)
     report = patch(mlp)
     assert (bool(report.patched), bool(report.skipped)) == (patched, not patched)
-    assert_same(results(mlp, x), expected)
+    assert_close(results(mlp, x), expected)

@@ -68,17 +68,6 @@ def gradients(forward, layer, x):
     return mx.value_and_grad(as_loss(forward, layer), (0, 1))(layer.trainable_parameters(), x)
 
 
-def assert_close(found, expected, tolerance=2e-5):
-    found, expected = dict(tree_flatten(found)), dict(tree_flatten(expected))
-    assert found.keys() == expected.keys()
-    for path, want in expected.items():
-        got = found[path]
-        assert (got.shape, got.dtype) == (want.shape, want.dtype), path
-        got, want = (array.astype(mx.float32).flatten() for array in (got, want))
-        assert mx.linalg.norm(want) > 0, path
-        assert (mx.linalg.norm(got - want) / mx.linalg.norm(want)).item() <= tolerance, path
-
-
 def primitives(tree):
     """How often each primitive runs in the unevaluated graph of ``tree``."""
     dot = io.StringIO()

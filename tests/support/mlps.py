@@ -63,15 +63,6 @@ def results(module, x, *args, **kwargs):
     return found
 
 
-def assert_same(found, expected, tolerance=1e-4):
-    assert found.keys() == expected.keys()
-    assert mx.abs(expected["out"]).max() > 0
-    for name, want in expected.items():
-        assert (found[name].shape, found[name].dtype) == (want.shape, want.dtype), name
-        error = mx.abs(found[name] - want).max().item()
-        assert error <= tolerance * mx.abs(want).max().item(), name
-
-
 @pytest.fixture
 def backwards(monkeypatch):
     """The name of the activation, for each run of the lean backward pass."""

@@ -19,11 +19,12 @@ from mlx_lm.tuner.lora import LoRALinear, LoRASwitchLinear
 from reference import numpy_activations, numpy_mlp, torch_mlp
 from swiglu_mlx import SwiGLU
 from swiglu_mlx.backend.trees import arrays_in, with_arrays
+from tests.support.compare import assert_close, rms_error, to_numpy
 from tests.support.host_gpu import host_gpu
+from tests.support.layers import MODES
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 LORA_SCALE = 2.0
-MODES = {"default": {}, "recompute": {"recompute": True, "tile_tokens": 16}}
 # Of an array's largest entry, so every expected array dwarfs its tolerance.
 TOLERANCE = {mx.float64: 1e-12, mx.float32: 1e-5, mx.float16: 4e-3, mx.bfloat16: 3e-2}
 HALVES = [mx.float16, mx.bfloat16]
@@ -88,12 +89,6 @@ def fill(mlp, dtype, *, bits=None, rank=None, seed=0):
             layer.lora_b = normal(rng, layer.lora_b.shape, wide, 0.25 / math.sqrt(rank))
         mlp[name] = layer
     return mlp
-
-
-def to_numpy(array):
-    if not mx.issubdtype(array.dtype, mx.floating):
-        return np.array(array)
-    return np.array(array if array.dtype == mx.float64 else array.astype(mx.float32), np.float64)
 
 
 def flat(tree):
@@ -172,16 +167,6 @@ def exact_gate(activation, *arrays):
     return {"h": value(gate, up), "d_gate": d_h * dh_dgate, "d_up": d_h * dh_dup}
 
 
-def assert_close(found, expected, tolerance):
-    assert found.keys() == expected.keys()
-    for name, values in expected.items():
-        assert found[name].shape == values.shape, name
-        largest = np.abs(values).max()
-        assert largest > 0, f"{name} is all zeros, so it tests nothing"
-        error = np.abs(found[name] - values).max() / largest
-        assert error <= tolerance, f"{name} is off by {error:.1e}, over {tolerance:.0e}"
-
-
 def assert_parity(mlp, x, d_out, tolerance=None):
     """MLX, NumPy and PyTorch agree pairwise. The references run in float64 on the same values."""
     results = [of(mlp, x, d_out) for of in (mlx_results, numpy_results, torch_results)]
@@ -191,8 +176,4 @@ def assert_parity(mlp, x, d_out, tolerance=None):
 
 
 def relative_errors(found, expected):
-    """The root-mean-square error of each result, over the root-mean-square of its true value."""
-    return {
-        name: np.linalg.norm(found[name] - values) / np.linalg.norm(values)
-        for name, values in expected.items()
-    }
+    return {name: rms_error(found[name], values) for name, values in expected.items()}
