@@ -1,0 +1,1 @@
+"""Estimate what a training step of a full-size model costs on Metal. Nothing here is measured."""

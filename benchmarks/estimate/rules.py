@@ -1,0 +1,92 @@
+"""What each kind of op does on Metal. docs/benchmarks.md says where MLX's source has each rule."""
+
+import math
+
+from .graph import Op
+from .layouts import Layout, row_major
+
+# These launch nothing, and hand on the buffers of their first inputs, or of their last.
+PASS_FIRST = {"Copy", "Depends", "StopGradient"}
+PASS_LAST = {"CustomTransforms"}
+# These give another view of their input's buffer, if its layout allows.
+RESHAPES = {"ExpandDims", "Flatten", "Reshape", "Squeeze", "Unflatten"}
+VIEWS = RESHAPES | {
+    "Broadcast",
+    "BroadcastAxes",
+    "Contiguous",
+    "Slice",
+    "Split",
+    "Transpose",
+    "View",
+}
+
+ELEMENTWISE = {
+    *("Abs", "Add", "AsType", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Ceil", "Cos", "Divide"),
+    *("Equal", "Erf", "Exp", "Floor", "Greater", "GreaterEqual", "LeftShift", "Less", "LessEqual"),
+    *("Log", "Log1p", "Log2", "LogAddExp", "LogicalAnd", "LogicalNot", "LogicalOr", "Maximum"),
+    *("Minimum", "Multiply", "Negative", "NotEqual", "Power", "Remainder", "RightShift", "Round"),
+    *("Rsqrt", "Select", "Sigmoid", "Sign", "Sin", "Sqrt", "Square", "Subtract", "Tanh"),
+}
+MATMULS = {"AddMM", "GatherMM", "Matmul", "SegmentedMM"}
+QUANTIZED_MATMULS = {"GatherQMM", "QuantizedMatmul"}
+GATHERS = {"Gather", "GatherAxis"}
+# These may write over their first input, or over any. All others allocate, elementwise ops aside.
+OVERWRITE_FIRST = {"CrossEntropyVJP", "CumSum", "RMSNorm", "RoPE", "Softmax"}
+OVERWRITE_ANY = {"RMSNormVJP"}
+READ_ROWS = {
+    *("CrossEntropy", "CrossEntropyVJP", "CustomKernel", "LogSumExp", "RMSNorm", "RMSNormVJP"),
+    "Softmax",
+}
+
+
+def is_elementwise(kind: str) -> bool:
+    return kind in ELEMENTWISE or kind.startswith("Compiled")
+
+
+def is_update(kind: str) -> bool:
+    """Whether it writes its last input into a part of its first, which it copies if it must."""
+    return kind.startswith("Scatter") or kind.endswith("SliceUpdate")
+
+
+def view_layout(op: Op, source: Layout, shape: tuple[int, ...]) -> Layout | None:
+    """The layout of an output of one of the ``VIEWS``, or None if it takes a copy."""
+    if op.kind in RESHAPES:
+        return source.reshaped(shape)
+    if op.kind == "Transpose":
+        return source.transposed(op.arguments)
+    if op.kind in ("Slice", "Split"):
+        return source.sliced(shape, op.arguments)
+    if op.kind in ("Broadcast", "BroadcastAxes"):
+        return source.broadcast(shape)
+    return row_major(shape) if source.is_row_major() else None
+
+
+def must_copy(kind: str, position: int, layout: Layout) -> bool:
+    """Whether the op first makes a row-major copy of the input at ``position``."""
+    if kind in MATMULS:
+        return position < 2 and not layout.is_matrix()
+    if kind in QUANTIZED_MATMULS:
+        return position == 0 and not layout.is_row_major()
+    return kind in READ_ROWS and not layout.is_row_major()
+
+
+def overwritable(op: Op) -> int:
+    """How many of the op's leading inputs it may write over, if nothing else holds them."""
+    if is_elementwise(op.kind) or op.kind in OVERWRITE_ANY:
+        return len(op.inputs)
+    return int(op.kind in OVERWRITE_FIRST)
+
+
+def launches(op: Op) -> int:
+    if op.kind == "Concatenate":
+        return len(op.inputs)
+    return 2 if op.kind in ("Pad", "RMSNormVJP") else 1
+
+
+def flops(op: Op) -> int:
+    """Those of the matmuls alone."""
+    if op.kind == "SegmentedMM":  # the segments share out one inner axis
+        return 2 * math.prod(op.inputs[0].shape) * op.inputs[1].shape[-1]
+    if op.kind in MATMULS or op.kind in QUANTIZED_MATMULS:
+        return 2 * math.prod(op.outputs[0].shape) * op.inputs[0].shape[-1]
+    return 0
