@@ -15,7 +15,8 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from ..backend.autodiff import is_floating
 from ..backend.trees import arrays_in
 from ..core import mlp
-from ..lm.loss import least_tile_tokens, lm_loss
+from ..lm.logprobs import least_tile_tokens
+from ..lm.loss import lm_loss
 from ..lm.patch import patch
 from .measure import peak_bytes, relative_error
 

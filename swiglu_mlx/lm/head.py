@@ -1,114 +1,140 @@
-"""Split a language model into its trunk, which runs the blocks, and its head: all that follows.
+"""Find a language model's output head, and make a copy of it that may run a tile at a time.
 
-The head is the model's own ``__call__``, on a copy whose trunk hands back given hidden states.
-So tied embeddings, multipliers and soft caps need no code here.
+A model's trunk is the submodule that runs the blocks, and its head is all that follows: the model's
+own ``__call__``, on a copy whose trunk hands back given hidden states. So tied embeddings,
+multipliers and soft caps need no code here.
 """
 
 from collections.abc import Callable
 from copy import copy
-from functools import cache
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..backend.calls import original_class, take_over
 from ..backend.trees import arrays_in, snapshot, with_arrays
 from ..proof.per_token import NotPerToken, prove_per_token
+
+# Given a copy of a module, token ids and hidden states, returns a module and its arguments.
+Prepare = Callable[[Any, mx.array, mx.array], tuple[nn.Module, tuple]]
 
 
 class Head(NamedTuple):
     """``logits(weights, rows)`` maps hidden states, (tokens, width), to (tokens, vocabulary)."""
 
     logits: Callable[[Any, mx.array], mx.array]
-    weights: Any  # the model, holding only the arrays that the head reads
+    weights: Any  # the module, holding only the arrays that the head reads
 
 
-def run_recording(model: nn.Module, ids: mx.array) -> tuple[mx.array, list[Any]]:
-    """``model(ids)``, and what each call to its trunk returned."""
-    trunk = _find_trunk(model)
-    results: list[Any] = []
-    if trunk is None:
-        return model(ids), results
-    kind = type(trunk)
+def prove_head(skeleton: nn.Module, prepare: Prepare, hidden: mx.array, tile: int) -> Head:
+    """The head that ``prepare`` makes of ``skeleton``, a copy that this may change.
 
-    def record(*args: Any, **kwargs: Any) -> Any:
-        result = kind.__call__(trunk, *args, **kwargs)
-        # A copy, as the head may write to it in place.
-        results.append(copy(result) if isinstance(result, mx.array) else result)
-        return result
+    Raises ``NotPerToken`` unless it is the same on tiles of ``hidden``, (batch, length, width).
+    """
+    for module in skeleton.modules():  # undo patch, as custom functions cannot be traced
+        module.__class__ = original_class(module)
+    arrays = arrays_in(skeleton)
 
-    _divert(trunk, record)
-    try:
-        return model(ids), results
-    finally:
-        trunk.__class__ = kind
-        del vars(trunk)["_diverted_to"]
+    def bind(arrays: list[mx.array], ids: mx.array, hidden: mx.array) -> tuple[nn.Module, tuple]:
+        return prepare(with_arrays(skeleton, arrays), ids, hidden)
 
+    is_read = prove_per_token(bind, arrays, hidden, tile)
 
-def hidden_states(results: list[Any], logits: mx.array) -> mx.array:
-    """The one array among the ``results`` of ``run_recording``, or ``NotPerToken``."""
-    match results:
-        case [mx.array() as hidden] if hidden.shape[:-1] == logits.shape[:-1]:
-            return hidden
-    raise NotPerToken("no submodule runs model.layers once and returns the hidden states")
+    def logits(weights: Any, rows: mx.array) -> mx.array:
+        given = iter(arrays_in(weights))
+        merged = [next(given) if read else old for old, read in zip(arrays, is_read, strict=True)]
+        module, args = bind(merged, mx.zeros((1, len(rows)), mx.int32), rows[None])
+        return module(*args).squeeze(0)
+
+    kept: Any = [array if read else None for array, read in zip(arrays, is_read, strict=True)]
+    return Head(logits, with_arrays(skeleton, kept))
 
 
 def find_head(model: nn.Module, hidden: mx.array, tile: int) -> Head:
-    """The head of ``model``, proven to be the same on tiles of ``hidden``, or ``NotPerToken``."""
-    skeleton = _without_blocks(model)
-    arrays = arrays_in(skeleton)
+    """All that ``model`` does with its trunk's result, ``hidden``, or ``NotPerToken``."""
+    skeleton = snapshot(model)
+    trunk = _find_trunk(skeleton)
+    for name in _block_lists(trunk, skeleton.layers):  # the blocks are slow to copy for each tile
+        trunk[name] = [None] * len(trunk[name])
+    vars(trunk)["_hidden_states"] = None
 
-    def give(twin: nn.Module, hidden: mx.array) -> None:
+    def skip_trunk(twin: Any, ids: mx.array, hidden: mx.array) -> tuple[nn.Module, tuple]:
         for module in twin.modules():
-            if "_diverted_to" in vars(module):
-                _divert(module, lambda *_, **__: hidden.__copy__())
-
-    def bind(arrays: list[mx.array], ids: mx.array, hidden: mx.array) -> tuple[nn.Module, tuple]:
-        give(twin := with_arrays(skeleton, arrays), hidden)
+            if "_hidden_states" in vars(module):
+                vars(module)["_hidden_states"] = hidden
+                take_over(module, _give_hidden_states)
         return twin, (ids,)
 
-    read = prove_per_token(bind, arrays, hidden, tile)
-    if not any(read):
+    head = prove_head(skeleton, skip_trunk, hidden, tile)
+    if not arrays_in(head.weights):
         raise NotPerToken("it is inside the module that runs the blocks")
+    return head
 
-    def logits(weights: Any, rows: mx.array) -> mx.array:
-        new = iter(arrays_in(weights))
-        merged = [next(new) if used else array for array, used in zip(arrays, read, strict=True)]
-        twin, args = bind(merged, mx.zeros((1, len(rows)), mx.int32), rows[None])
-        return twin(*args).squeeze(0)
 
-    kept: Any = [array if used else None for array, used in zip(arrays, read, strict=True)]
-    return Head(logits, with_arrays(skeleton, kept))
+def run_recording(model: nn.Module, ids: mx.array) -> tuple[Any, list[Any]]:
+    """``model(ids)``, and what each call to its trunk returned.
+
+    Only the trunk and the modules above it are copied. What the forward pass assigns to those
+    copies is then assigned to the originals, so the model ends as if it had been called itself.
+    """
+    trunk = _find_trunk(model)
+    if trunk is None:
+        return model(ids), []
+    originals = [module for module in model.modules() if _holds(module, trunk)]
+    twins = {id(module): dict.__new__(type(module)) for module in originals}
+    for module in originals:
+        twin = twins[id(module)]
+        dict.update(twin, {name: twins.get(id(child), child) for name, child in module.items()})
+        vars(twin).update(vars(module))
+    results: list[Any] = []
+    vars(twins[id(trunk)])["_results"] = results
+    take_over(twins[id(trunk)], _record_result)
+
+    # A module keeps arrays and containers as its items, and all else in vars(module).
+    stores = [(module, twins[id(module)]) for module in originals]
+    stores += [(vars(module), vars(twin)) for module, twin in stores]
+    before = [dict(copied) for _, copied in stores]
+    try:
+        return twins.get(id(model), model)(ids), results
+    finally:
+        for (original, copied), old in zip(stores, before, strict=True):
+            _apply_changes(original, old, copied)
+
+
+def _record_result(call: Callable[..., Any], trunk: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    result = call(trunk, *args, **kwargs)
+    # A copy, as the head may write to it in place.
+    trunk._results.append(copy(result) if isinstance(result, mx.array) else result)
+    return result
+
+
+def _give_hidden_states(_: Callable[..., Any], trunk: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return trunk._hidden_states.__copy__()  # the proof would take copy() for a side effect
+
+
+def _apply_changes(target: dict[str, Any], old: dict[str, Any], new: dict[str, Any]) -> None:
+    for name in old.keys() - new.keys():
+        target.pop(name, None)
+    for name, value in new.items():
+        if name not in old or old[name] is not value:
+            target[name] = value
 
 
 def _find_trunk(model: nn.Module) -> Any:
     """The submodule that owns the list of blocks, if there is one."""
-    blocks = {id(block) for block in getattr(model, "layers", ())}
+    blocks = getattr(model, "layers", ())
     owners = (module for module in model.modules() if _block_lists(module, blocks))
     return next((owner for owner in owners if owner is not model and callable(owner)), None)
 
 
-def _block_lists(module: nn.Module, blocks: set[int]) -> list[str]:
-    lists = ((name, value) for name, value in module.items() if isinstance(value, list))
-    return [name for name, items in lists if not blocks.isdisjoint(map(id, items))]
+def _block_lists(module: nn.Module, blocks: Any) -> list[str]:
+    """The names of ``module``'s lists that hold any of ``blocks``."""
+    lists = {name: value for name, value in module.items() if isinstance(value, list)}
+    return [name for name, items in lists.items() if set(map(id, items)) & set(map(id, blocks))]
 
 
-def _without_blocks(model: nn.Module) -> Any:
-    """A copy that is quick to copy again, with None for each block, and the trunk marked."""
-    twin = snapshot(model)
-    trunk = _find_trunk(twin)
-    for name in _block_lists(trunk, set(map(id, twin.layers))):
-        trunk[name] = [None] * len(trunk[name])
-    vars(trunk)["_diverted_to"] = None
-    return twin
-
-
-def _divert(module: Any, call: Callable[..., Any]) -> None:
-    """Make ``module(...)`` run ``call(...)``. Python looks ``__call__`` up on the class."""
-    module.__class__ = _diverting(module.__class__)
-    vars(module)["_diverted_to"] = call
-
-
-@cache
-def _diverting(kind: type) -> type:
-    return type(kind.__name__, (kind,), {"__call__": property(lambda self: self._diverted_to)})
+def _holds(module: nn.Module, trunk: nn.Module) -> bool:
+    """Whether ``module`` is ``trunk``, or reaches it through attributes."""
+    children = (child for child in module.values() if isinstance(child, nn.Module))
+    return module is trunk or any(_holds(child, trunk) for child in children)

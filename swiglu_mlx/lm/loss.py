@@ -1,25 +1,22 @@
 """The language-model loss, with the logits of only one tile of tokens alive at a time."""
 
-import threading
-import warnings
-from functools import cache
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..backend import device
 from ..core.recompute import default_tile, recomputed, weighted_sum
 from ..proof.per_token import NotPerToken
-from .head import Head, find_head, hidden_states, run_recording
+from .head import Head, find_head, run_recording
+from .logprobs import cross_entropy, fill_ignored, least_tile_tokens, warn_once
 
-# The vocabulary is wide, so few rows keep a GPU busy, and fewer a CPU.
-GPU_TILE_TOKENS = 256
-CPU_TILE_TOKENS = 128
-_DIVERTING = threading.RLock()  # a model's trunk is diverted while it is recorded
+Lengths = mx.array | Sequence[Sequence[int]] | None
 
 
-def lm_loss(model: nn.Module, batch: mx.array, lengths: mx.array) -> tuple[mx.array, mx.array]:
+def lm_loss(
+    model: nn.Module, batch: mx.array, lengths: Lengths = None
+) -> tuple[mx.array, mx.array]:
     """The mean cross-entropy of each next token. It stands in for mlx-lm's ``default_loss``.
 
     The model's output head runs a tile of tokens at a time. If that might change the result, this
@@ -28,73 +25,96 @@ def lm_loss(model: nn.Module, batch: mx.array, lengths: mx.array) -> tuple[mx.ar
     Args:
         model: Maps token ids, (batch, length), to logits, (batch, length, vocabulary).
         batch: Token ids, (batch, length + 1).
-        lengths: The first and the last position to predict in each sequence, (batch, 2).
+        lengths: The first and the last position to predict in each sequence, (batch, 2), or in
+            all of them, (1, 2). Default: every position.
 
     Returns:
-        The loss in float32, and the number of tokens that it covers.
+        The loss in float32, and the number of tokens that it covers. With none, the loss is 0.
     """
-    _check_shapes(batch, lengths)
-    ids, targets = batch[:, :-1], batch[:, 1:]
-    position, lengths = mx.arange(1, batch.shape[1]), mx.array(lengths)
-    counted = (lengths[:, :1] <= position) & (position <= lengths[:, 1:])
+    counted = counted_positions(batch, lengths)
     count = counted.sum()
-    least = least_tile_tokens()
-    with _DIVERTING:
-        # These logits are never evaluated unless they turn out to be needed.
-        logits, trunk_results = run_recording(model, ids)
-        split = _split(model, trunk_results, logits, least) if ids.size >= 2 * least else None
-    if split is None:
-        return (_cross_entropy(logits, targets) * counted).sum() / count, count
-    head, hidden = split
-    tile = default_tile(ids.size, logits.shape[-1], head.weights, least)
-    return _tiled(head, hidden, targets, counted / count, tile, model.training), count
+    return weighted_loss(model, batch[:, :-1], batch[:, 1:], counted / mx.maximum(count, 1)), count
 
 
-def least_tile_tokens() -> int:
-    return GPU_TILE_TOKENS if device.gpu_backend() else CPU_TILE_TOKENS
+def counted_positions(batch: mx.array, lengths: Lengths = None) -> mx.array:
+    """Which of the targets, ``batch[:, 1:]``, count. This checks the arguments of ``lm_loss``."""
+    if not isinstance(batch, mx.array):
+        raise TypeError(f"Expected batch to be an mx.array, received {type(batch).__name__}.")
+    if batch.ndim != 2 or not mx.issubdtype(batch.dtype, mx.integer) or batch[:, 1:].size == 0:
+        raise ValueError(
+            "Expected batch to be integer token ids of shape (batch, length), with a length of at "
+            f"least 2, received {batch.dtype} of shape {batch.shape}."
+        )
+    size, length = batch.shape
+    bounds = mx.array([[1, length - 1]] if lengths is None else lengths)  # type: ignore[arg-type]
+    if bounds.shape not in ((size, 2), (1, 2)):
+        raise ValueError(f"Expected lengths of shape {(size, 2)}, received {bounds.shape}.")
+    position = mx.arange(1, length)
+    counted = (bounds[:, :1] <= position) & (position <= bounds[:, 1:])
+    return mx.broadcast_to(counted, (size, length - 1))
+
+
+def weighted_loss(
+    model: nn.Module,
+    ids: mx.array,
+    targets: mx.array,
+    weights: mx.array,
+    positions: mx.array | None = None,
+) -> mx.array:
+    """The sum of ``weights`` times each target's cross-entropy under ``model(ids)``, in float32.
+
+    ``targets`` and ``weights`` have the shape of ``ids``. Given ``positions``, indices into the
+    flattened ``ids``, they have its shape, and the head runs only there.
+    """
+    # These logits are never evaluated unless the head cannot be tiled.
+    logits, trunk_results = run_recording(model, ids)
+    _check_logits(model, logits, ids)
+    head, states = _split(model, trunk_results, logits)
+    rows = states.flatten(0, 1)
+    if positions is not None:
+        rows = mx.take(rows, positions.flatten(), axis=0)
+    weights = mx.stop_gradient(weights.flatten().astype(mx.float32))
+    rows, targets = fill_ignored(rows, targets.flatten(), weights != 0)
+    if head is None:
+        return (weights * cross_entropy(rows, targets)).sum()
+
+    def losses(head_weights: Any, rows: mx.array, targets: mx.array) -> mx.array:
+        return cross_entropy(head.logits(head_weights, rows), targets)
+
+    tile = default_tile(len(rows), logits.shape[-1], head.weights, least_tile_tokens())
+    if tile >= len(rows):
+        return (weights * losses(head.weights, rows, targets)).sum()
+    # A loss scale must reach float16 gradients before they are rounded.
+    if model.training and rows.dtype != mx.float16:
+        return weighted_sum(losses, head.weights, rows, targets, weights=weights, tile=tile)
+    return (weights * recomputed(losses, head.weights, rows, targets, tile=tile)).sum()
 
 
 def _split(
-    model: nn.Module, trunk_results: list[Any], logits: mx.array, tile: int
-) -> tuple[Head, mx.array] | None:
+    model: nn.Module, trunk_results: list[Any], logits: mx.array
+) -> tuple[Head | None, mx.array]:
+    """The model's head and its hidden states, or else None and the logits."""
+    tile = least_tile_tokens()
     try:
-        hidden = hidden_states(trunk_results, logits)
-        return find_head(model, hidden, tile), hidden
+        match trunk_results:
+            case [mx.array() as hidden] if hidden.shape[:-1] == logits.shape[:-1]:
+                return find_head(model, hidden, tile), hidden
+        raise NotPerToken("no submodule runs model.layers once and returns the hidden states")
     except NotPerToken as reason:
-        _warn_once(
-            f"lm_loss holds all the logits of {type(model).__module__}.{type(model).__name__}, "
-            f"as mlx-lm does. Its output head cannot be tiled: {reason}."
-        )
-        return None
+        if logits[..., 0].size >= 2 * tile:  # a smaller batch loses little
+            warn_once(
+                f"lm_loss holds all the logits of {type(model).__module__}.{type(model).__name__}, "
+                f"as mlx-lm does. Its output head cannot be tiled: {reason}. {_REMEDY}"
+            )
+        return None, logits
 
 
-def _tiled(
-    head: Head, hidden: mx.array, targets: mx.array, shares: mx.array, tile: int, training: bool
-) -> mx.array:
-    def losses(weights: Any, rows: mx.array, targets: mx.array) -> mx.array:
-        return _cross_entropy(head.logits(weights, rows), targets)
-
-    tokens = hidden.flatten(0, 1), targets.flatten()
-    # A loss scale must reach float16 gradients before they are rounded.
-    if training and hidden.dtype != mx.float16:
-        return weighted_sum(losses, head.weights, *tokens, weights=shares.flatten(), tile=tile)
-    return (recomputed(losses, head.weights, *tokens, tile=tile) * shares.flatten()).sum()
+def _check_logits(model: nn.Module, logits: Any, ids: mx.array) -> None:
+    expected = f"Expected {type(model).__name__} to return an array of logits for each token"
+    if not isinstance(logits, mx.array):
+        raise TypeError(f"{expected}, received {type(logits).__name__}. {_REMEDY}")
+    if logits.shape[:-1] != ids.shape:
+        raise ValueError(f"{expected} of {ids.shape}, received shape {logits.shape}. {_REMEDY}")
 
 
-def _cross_entropy(logits: mx.array, targets: mx.array) -> mx.array:
-    return nn.losses.cross_entropy(logits, targets).astype(mx.float32)
-
-
-def _check_shapes(batch: mx.array, lengths: mx.array) -> None:
-    if batch.ndim != 2 or not mx.issubdtype(batch.dtype, mx.integer):
-        raise ValueError(
-            "Expected batch to be integer token ids of shape (batch, length), "
-            f"received {batch.dtype} of shape {batch.shape}."
-        )
-    if lengths.shape not in ((len(batch), 2), (1, 2)):
-        raise ValueError(f"Expected lengths of shape {(len(batch), 2)}, received {lengths.shape}.")
-
-
-@cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=4)
+_REMEDY = "Compute its hidden states yourself, and call token_logprobs(head, hidden, targets)."

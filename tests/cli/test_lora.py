@@ -12,7 +12,7 @@ from mlx_lm.tuner import trainer
 from swiglu_mlx.cli import main
 from swiglu_mlx.cli.measure import held_bytes, relative_error
 from swiglu_mlx.core import mlp
-from swiglu_mlx.lm import loss
+from swiglu_mlx.lm import logprobs
 from swiglu_mlx.lm.checkpointing import checkpointing
 from swiglu_mlx.lm.patch import patch
 from tests.support import tiny_models
@@ -28,8 +28,8 @@ def folders(tmp_path_factory):
 @pytest.fixture
 def flags(folders, tmp_path, monkeypatch):
     """Flags for three steps, run uncompiled, as compiling for a CPU is slow."""
-    monkeypatch.setattr(loss, "CPU_TILE_TOKENS", 32)
-    monkeypatch.setattr(loss, "GPU_TILE_TOKENS", 32)
+    monkeypatch.setattr(logprobs, "CPU_TILE_TOKENS", 32)
+    monkeypatch.setattr(logprobs, "GPU_TILE_TOKENS", 32)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "base.yaml").write_text(CONFIG)
     mx.disable_compile()

@@ -7,7 +7,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.tuner.trainer import default_loss
 
 from swiglu_mlx.cli.measure import peak_bytes, relative_error
-from swiglu_mlx.lm import loss
+from swiglu_mlx.lm import logprobs, loss
 from swiglu_mlx.lm.loss import lm_loss
 from tests.support.compare import assert_close
 from tests.support.tiny_models import VOCABULARY, adapted, batch, build
@@ -17,9 +17,9 @@ pytestmark = pytest.mark.filterwarnings("error:lm_loss")  # a fallback would pro
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(loss, "CPU_TILE_TOKENS", 8)
-    monkeypatch.setattr(loss, "GPU_TILE_TOKENS", 8)
-    loss._warn_once.cache_clear()
+    monkeypatch.setattr(logprobs, "CPU_TILE_TOKENS", 8)
+    monkeypatch.setattr(logprobs, "GPU_TILE_TOKENS", 8)
+    logprobs.warn_once.cache_clear()
 
 
 def step(model, fn, data):
@@ -117,14 +117,6 @@ def test_compiled_steps_follow_the_weights_and_the_batch():
         assert_close(compiled(data), step(model, default_loss, data), allow_zeros=True)
 
 
-def test_a_batch_with_nothing_to_predict_is_nan_as_in_stock():
-    model, (ids, lengths) = build(), batch()
-    for fn in (lm_loss, default_loss):
-        value, count = fn(model, ids, 0 * lengths)
-        assert mx.isnan(value)
-        assert count == 0
-
-
 @pytest.mark.parametrize("training", [True, False])
 def test_the_logits_are_never_all_alive(training):
     model = Custom(vocabulary=4096).train(training)
@@ -143,7 +135,7 @@ def test_tiles_see_only_the_weights_of_the_head(monkeypatch):
         return weighted_sum(fn, shared, *tokens, **options)
 
     monkeypatch.setattr(loss, "weighted_sum", spy)
-    lm_loss(build(), *batch())
+    lm_loss(build(), *batch(length=23))
     assert seen == ["lm_head.weight"]
 
 
