@@ -12,7 +12,7 @@ from mlx_lm.tuner import trainer
 from swiglu_mlx.cli import main
 from swiglu_mlx.cli.measure import held_bytes, relative_error
 from swiglu_mlx.core import mlp
-from swiglu_mlx.lm import logprobs
+from swiglu_mlx.lm import logprobs, loss
 from swiglu_mlx.lm.checkpointing import checkpointing
 from swiglu_mlx.lm.patch import patch
 from tests.support import tiny_models
