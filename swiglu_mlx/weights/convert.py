@@ -1,6 +1,6 @@
 """The one reader and the one writer, between any layout and the layer's own."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from ..backend.autodiff import is_floating
-from .keys import select
+from .keys import layer_keys
 from .layouts import LAYOUTS, Layout
-from .sources import as_mlx
+from .sources import Checkpoint, as_mlx
 
 Arrays = dict[str, mx.array]
-Tree = dict[str, Arrays]  # projection, then field
+Tree = dict[str, Arrays]  # by projection, then by field, such as "weight"
 
-_AFFINE_BITS, _AFFINE_GROUPS = (2, 3, 4, 5, 6, 8), (32, 64, 128)
-_FLOAT_MODES = {(32, 4): "mxfp4", (16, 4): "nvfp4", (32, 8): "mxfp8"}  # by group size and bits
+# MLX's modes of quantization, by group size and bits.
+_AFFINE_MODES = {(size, bits): "affine" for size in (32, 64, 128) for bits in (2, 3, 4, 5, 6, 8)}
+_FLOAT_MODES = {(32, 4): "mxfp4", (16, 4): "nvfp4", (32, 8): "mxfp8"}
 
 
-class Form(NamedTuple):
+class Spec(NamedTuple):
     """All that a linear module and its arrays must agree on."""
 
     inputs: int
@@ -28,17 +29,18 @@ class Form(NamedTuple):
     quantization: dict[str, Any] | None  # group_size, bits and mode
 
 
-def read(tensors: Mapping[str, Any], layout: Layout, prefix: str) -> tuple[Tree, dict[str, Form]]:
-    """The checked parameters of a layer, and each projection's form. Files are not yet read."""
-    stored = {
-        name: {field: as_mlx(key, tensors[key]) for field, key in keys.items()}
-        for name, keys in select(tensors.keys(), layout, prefix).items()
-    }
+def from_layout(source: Checkpoint, layout: Layout, prefix: str) -> tuple[Tree, dict[str, Spec]]:
+    """The checked parameters of a layer, not yet evaluated, and each projection's spec."""
+    stored: Tree = {name: {} for name in layout.names.values()}
+    for wanted in layer_keys(source.keys, layout, prefix):
+        for key, tensor in source.read(wanted).items():
+            name, field = key.removeprefix(prefix).rsplit(".", 1)
+            stored[name][field] = as_mlx(key, tensor)
     try:
-        forms = _forms(stored, layout, prefix)
+        specs = _specs(stored, layout, prefix)
     except ValueError as error:
-        raise ValueError(f"{error}{_other_readings(stored, layout)}") from None
-    rows = layout.fused_rows(forms["gate_proj"].outputs) if layout.fused else {}
+        raise ValueError(f"{error}{_layouts_that_fit(stored, layout)}") from None
+    rows = layout.fused_rows(specs["gate_proj"].outputs) if layout.fused else {}
 
     def convert(role: str, field: str, array: mx.array) -> mx.array:
         if layout.transposed:
@@ -49,11 +51,11 @@ def read(tensors: Mapping[str, Any], layout: Layout, prefix: str) -> tuple[Tree,
         return {
             role: {field: convert(role, field, array) for field, array in stored[name].items()}
             for role, name in layout.names.items()
-        }, forms
+        }, specs
 
 
-def write(params: Tree, layout: Layout, prefix: str) -> Arrays:
-    """The inverse of ``read``."""
+def to_layout(params: Tree, layout: Layout, prefix: str) -> Arrays:
+    """The inverse of ``from_layout``."""
     stored = {name: params[role] for role, name in layout.names.items()}
     _check_orientation(stored, layout)
 
@@ -84,7 +86,8 @@ def _fuse(gate: Arrays, up: Arrays, layout: Layout) -> Arrays:
     return {field: mx.stack([first[field], second[field]], axis).flatten(0, 1) for field in gate}
 
 
-def _forms(stored: Tree, layout: Layout, prefix: str) -> dict[str, Form]:
+def _specs(stored: Tree, layout: Layout, prefix: str) -> dict[str, Spec]:
+    """Each projection's spec, if the stored arrays make up a layer. The gate sets the sizes."""
     _check_orientation(stored, layout)
     shapes = {}
     for name, arrays in stored.items():
@@ -105,17 +108,17 @@ def _forms(stored: Tree, layout: Layout, prefix: str) -> dict[str, Form]:
         )
     hidden = width // 2 if layout.fused else width
 
-    def form(name: str, inputs: int, outputs: int) -> Form:
-        return _form(stored[name], prefix + name, inputs, outputs, layout.transposed)
+    def spec(name: str, inputs: int, outputs: int) -> Spec:
+        return _spec(stored[name], prefix + name, inputs, outputs, layout.transposed)
 
     return {
-        "gate_proj": form(layout.gate, dims, width)._replace(outputs=hidden),
-        "up_proj": form(layout.up, dims, width)._replace(outputs=hidden),
-        "down_proj": form(layout.down, hidden, dims),
+        "gate_proj": spec(layout.gate, dims, width)._replace(outputs=hidden),
+        "up_proj": spec(layout.up, dims, width)._replace(outputs=hidden),
+        "down_proj": spec(layout.down, hidden, dims),
     }
 
 
-def _form(arrays: Arrays, name: str, inputs: int, outputs: int, transposed: bool) -> Form:
+def _spec(arrays: Arrays, name: str, inputs: int, outputs: int, transposed: bool) -> Spec:
     quantization = _quantization(arrays, name, inputs, outputs) if "scales" in arrays else None
     allowed: dict[str, list[tuple[int, ...]]] = {
         "weight": [(inputs, outputs) if transposed else (outputs, inputs)],
@@ -134,7 +137,7 @@ def _form(arrays: Arrays, name: str, inputs: int, outputs: int, transposed: bool
                 f"Expected {name}.{field} to be floating point, or quantized by MLX with scales "
                 f"beside it, received {array.dtype}."
             )
-    return Form(inputs, outputs, "bias" in arrays, quantization)
+    return Spec(inputs, outputs, "bias" in arrays, quantization)
 
 
 def _quantization(arrays: Arrays, name: str, inputs: int, outputs: int) -> dict[str, Any]:
@@ -145,7 +148,7 @@ def _quantization(arrays: Arrays, name: str, inputs: int, outputs: int) -> dict[
         formats = _FLOAT_MODES
     elif biases is not None and is_floating(scales):
         alike = (biases.shape, biases.dtype) == (scales.shape, scales.dtype)
-        formats = {(g, b): "affine" for g in _AFFINE_GROUPS for b in _AFFINE_BITS if alike}
+        formats = _AFFINE_MODES if alike else {}
     for (group_size, bits), mode in formats.items():
         shapes = (outputs, inputs * bits / 32), (outputs, inputs / group_size)
         if weight.dtype == mx.uint32 and (weight.shape, scales.shape) == shapes:
@@ -164,14 +167,14 @@ def _check_orientation(stored: Tree, layout: Layout) -> None:
         )
 
 
-def _other_readings(stored: Tree, layout: Layout) -> str:
+def _layouts_that_fit(stored: Tree, layout: Layout) -> str:
     """A hint at the layouts with the same names under which the shapes do fit."""
     flipped = replace(layout, transposed=not layout.transposed)
     fits = []
     for label, other in (*LAYOUTS.items(), (flipped, flipped)):
         if set(other.names.values()) == stored.keys():
             with suppress(ValueError):
-                _forms(stored, other, "")
+                _specs(stored, other, "")
                 fits.append(repr(label))
     return f" The shapes fit layout={' or '.join(fits)}." if fits else ""
 

@@ -7,11 +7,10 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from ..backend.randomness import replaying
 from ..core.linears import logical_shape
-from .activations import check_activation, choose_activation
-from .convert import Arrays, Form, read, write
-from .keys import FIELDS, some
+from .config import check_activation, check_no_extra_steps, choose_activation
+from .convert import Arrays, Spec, from_layout, to_layout
+from .keys import FIELDS, abridged
 from .layouts import ROLES, Layout, as_layout, as_prefix
 from .sources import Weights, open_checkpoint
 
@@ -27,45 +26,62 @@ def build_layer(
 ) -> Layer:
     """``make(dims, hidden_dims, **options)``, with projections that hold ``weights``."""
     if fixed := options.keys() & {"dims", "hidden_dims", "bias", "key"}:
-        raise TypeError(f"Expected no {some(fixed)}: sizes, biases and values come from weights.")
-    where = as_layout(layout), as_prefix(prefix)
-    tensors, config = open_checkpoint(weights)
-    params, forms = read(tensors, *where)
+        raise TypeError(
+            f"Expected no {abridged(fixed)}: sizes, biases and values come from weights."
+        )
+    stored_as, prefix = as_layout(layout), as_prefix(prefix)
+    checkpoint = open_checkpoint(weights)
+    params, specs = from_layout(checkpoint, stored_as, prefix)
     if "activation" not in options:
-        options = {**options, "activation": choose_activation(layout, config)}
-    # The random weights are lazy, and are replaced before anything computes them.
-    with replaying(mx.random.key(0)):
-        layer = make(forms["gate_proj"].inputs, forms["gate_proj"].outputs, **options)
-        for role, (inputs, outputs, bias, quantization) in forms.items():
-            linear = nn.QuantizedLinear if quantization else nn.Linear
-            layer[role] = linear(inputs, outputs, bias, **(quantization or {}))
+        options = {**options, "activation": choose_activation(layout, checkpoint.config, prefix)}
+    # The key spares the global generator. Its weights are lazy, and are never computed.
+    gate = specs["gate_proj"]
+    layer = make(gate.inputs, gate.outputs, key=mx.random.key(0), **options)
+    check_no_extra_steps(layer.settings.activation, stored_as, checkpoint.config, prefix)
     mx.eval(params)  # until now they depend on the file
-    layer.update(params)
+    for role in ROLES:
+        layer[role] = _linear_holding(params[role], specs[role].quantization)
     return layer
 
 
 def load_layer(layer: nn.Module, weights: Weights, layout: str | Layout, prefix: str) -> None:
-    where = as_layout(layout), as_prefix(prefix)
+    stored_as, prefix = as_layout(layout), as_prefix(prefix)
     _check_plain(layer, "Load the weights before you adapt or shard the layer.")
-    tensors, config = open_checkpoint(weights)
-    params, forms = read(tensors, *where)
-    for role, name in where[0].names.items():
-        _check_fit(role, _form_of(layer[role]), where[1] + name, forms[role])
-    check_activation(layer.settings.activation, layout, config)
+    checkpoint = open_checkpoint(weights)
+    params, specs = from_layout(checkpoint, stored_as, prefix)
+    for role, name in stored_as.names.items():
+        _check_fit(role, _spec_of(layer[role]), prefix + name, specs[role])
+    check_activation(layer.settings.activation, layout, checkpoint.config, prefix)
+    check_no_extra_steps(layer.settings.activation, stored_as, checkpoint.config, prefix)
     mx.eval(params)
     layer.update(params)
 
 
 def save_layer(layer: nn.Module, layout: str | Layout, prefix: str) -> Arrays:
-    where = as_layout(layout), as_prefix(prefix)
     _check_plain(
         layer,
         "Merge adapters first, as in layer.up_proj = layer.up_proj.fuse(), "
         "or keep everything with layer.save_weights(path).",
     )
-    tensors = write({role: layer[role].parameters() for role in ROLES}, *where)
+    params = {role: layer[role].parameters() for role in ROLES}
+    tensors = to_layout(params, as_layout(layout), as_prefix(prefix))
     mx.eval(tensors)
     return tensors
+
+
+def _linear_holding(arrays: Arrays, quantization: dict[str, Any] | None) -> nn.Module:
+    """A Linear or QuantizedLinear, without the constructor, which would draw random weights."""
+    kind = nn.QuantizedLinear if quantization else nn.Linear
+    linear = kind.__new__(kind)
+    nn.Module.__init__(linear)
+    fields: dict[str, Any] = {field: arrays[field] for field in FIELDS if field in arrays}
+    if quantization:
+        fields = {"biases": None, **quantization, **fields}
+    for name, value in fields.items():
+        setattr(linear, name, value)
+    if quantization:
+        linear.freeze()
+    return linear
 
 
 def _check_plain(layer: nn.Module, advice: str) -> None:
@@ -79,19 +95,19 @@ def _check_plain(layer: nn.Module, advice: str) -> None:
     if extras := others or dict(tree_flatten(layer.parameters())).keys() - usual:
         raise ValueError(
             "Expected a layer of three Linear or QuantizedLinear projections, which is all that "
-            f"a layout describes, received one with {some(extras)}. {advice}"
+            f"a layout describes, received one with {abridged(extras)}. {advice}"
         )
 
 
-def _form_of(linear: nn.Module) -> Form:
+def _spec_of(linear: nn.Module) -> Spec:
     outputs, inputs = logical_shape(linear)
     quantization = None
     if "scales" in linear:
         quantization = {name: getattr(linear, name) for name in ("group_size", "bits", "mode")}
-    return Form(inputs, outputs, "bias" in linear, quantization)
+    return Spec(inputs, outputs, "bias" in linear, quantization)
 
 
-def _check_fit(role: str, own: Form, name: str, stored: Form) -> None:
+def _check_fit(role: str, own: Spec, name: str, stored: Spec) -> None:
     if (own.outputs, own.inputs) != (stored.outputs, stored.inputs):
         problem = (
             f"Expected {name} to give {role} the shape {own.outputs, own.inputs}, "
@@ -114,9 +130,9 @@ def _check_fit(role: str, own: Form, name: str, stored: Form) -> None:
     raise ValueError(f"{problem} SwiGLU.from_state_dict builds a layer that fits the weights.")
 
 
-def _storage(form: Form) -> str:
-    return f"quantized with {_arguments(form)}" if form.quantization else "unquantized"
+def _storage(spec: Spec) -> str:
+    return f"quantized with {_arguments(spec)}" if spec.quantization else "unquantized"
 
 
-def _arguments(form: Form) -> str:
-    return ", ".join(f"{name}={value!r}" for name, value in (form.quantization or {}).items())
+def _arguments(spec: Spec) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in (spec.quantization or {}).items())

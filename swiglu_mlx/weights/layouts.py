@@ -20,7 +20,8 @@ class Layout:
         interleaved: In a fused projection, the two alternate instead of taking a half each.
         transposed: Weights are (in, out), and biases (1, out). Biases of (out,) are read too.
         activation: The activation that the weights were trained with, if the layout implies one.
-        ignore: Glob patterns for keys under the prefix that belong to other layers.
+        ignore: Glob patterns for keys under the prefix that belong to other layers, and the exact
+            names of config entries that do not bear on this one.
     """
 
     gate: str
@@ -90,10 +91,8 @@ LAYOUTS = {
     "timm_packed": Layout("fc1", "fc1", "fc2"),
     "t5": Layout("wi_0", "wi_1", "wo", activation="gelu_tanh"),
     "modernbert": Layout("Wi", "Wi", "Wo", activation="gelu"),
-    # GGUF gives the MLP no prefix of its own: it shares "blk.N." with the rest of the block.
-    "gguf": Layout(
-        "ffn_gate", "ffn_up", "ffn_down", ignore=("attn_*", "ssm_*", "post_*", "ffn_norm.*")
-    ),
+    # GGUF's MLP shares "blk.N." with the rest of the block, whose other names start with no "f".
+    "gguf": Layout("ffn_gate", "ffn_up", "ffn_down", ignore=("[!f]*", "ffn_norm.*")),
     "megatron": Layout("linear_fc1", "linear_fc1", "linear_fc2", ignore=("*._extra_state",)),
     "qwen1": Layout("w2", "w1", "c_proj"),
     "ignis": Layout("gate", "up", "down"),

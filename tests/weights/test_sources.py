@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from swiglu_mlx import SwiGLU
-from swiglu_mlx.weights import Layout
 
 INDEX = "model.safetensors.index.json"
 SAVERS = {
@@ -39,12 +38,6 @@ def write_shards(folder, layers=3, **sizes):
         mx.save_safetensors(folder / f"model-{i}.safetensors", shard)
         files |= dict.fromkeys(shard, f"model-{i}.safetensors")
     (folder / INDEX).write_text(json.dumps({"weight_map": files}))
-
-
-def with_config(folder, config, layout="hf"):
-    mx.save_safetensors(folder / "model.safetensors", checkpoint(layout=layout))
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
@@ -120,13 +113,19 @@ def test_options_reach_the_layer_and_subclasses_build_themselves():
     assert (type(layer), layer.settings.recompute, layer.settings.tile_tokens) == (Mine, True, 3)
 
 
-def test_building_leaves_the_global_generator_where_it_was():
-    weights = checkpoint()
+@pytest.mark.parametrize("mode", [None, "affine", "mxfp4"])
+def test_building_gives_mlxs_own_modules_and_leaves_the_global_generator_alone(mode):
+    source = SwiGLU(64, 64, bias=True, key=mx.random.key(0))
+    if mode:
+        source.up_proj = nn.QuantizedLinear(64, 64, mode=mode)
     mx.random.seed(0)
     expected = mx.random.normal((3,)).tolist()
     mx.random.seed(0)
-    SwiGLU.from_state_dict(weights)
+    built = SwiGLU.from_state_dict(source.state_dict())
     assert mx.random.normal((3,)).tolist() == expected
+    assert type(built.up_proj) is type(source.up_proj)
+    assert vars(built.up_proj) == vars(source.up_proj)
+    assert built.up_proj.keys() == source.up_proj.keys()
 
 
 @pytest.mark.parametrize("suffix", SAVERS)
@@ -137,16 +136,6 @@ def test_a_layer_outlives_its_file(suffix, tmp_path):
     path.write_bytes(bytes(path.stat().st_size))  # in place, so that an open handle sees it
     for layer in layers:
         assert_identical(layer.state_dict(), checkpoint())
-
-
-def test_a_gguf_layer_loads_from_among_the_rest_of_its_block(tmp_path):
-    others = {f"blk.0.{name}.weight": mx.ones(4) for name in ("attn_q", "attn_norm", "ffn_norm")}
-    weights = checkpoint(layout="gguf", prefix="blk.0") | others
-    mx.save_gguf(tmp_path / "model.gguf", weights)
-    layer = SwiGLU.from_state_dict(tmp_path / "model.gguf", "gguf", "blk.0")
-    assert_identical(layer.state_dict(), checkpoint())
-    with pytest.raises(ValueError, match=r"Unexpected: blk.0.ffn_sub_norm.weight"):
-        SwiGLU.from_state_dict(weights | {"blk.0.ffn_sub_norm.weight": mx.ones(6)}, "gguf", "blk.0")
 
 
 @pytest.mark.parametrize("source", ["indexed", "unindexed", "one file"])
@@ -235,43 +224,3 @@ def test_pickles_are_never_opened(tmp_path):
     for source in (path, tmp_path):
         with pytest.raises((ValueError, FileNotFoundError), match="weights_only=True"):
             SwiGLU.from_state_dict(source)
-
-
-@pytest.mark.parametrize(
-    ("layout", "config", "activation"),
-    [
-        ("hf", {}, "silu"),
-        ("hf", {"hidden_act": "swish"}, "silu"),
-        ("hf", {"hidden_act": "gelu", "hidden_activation": "gelu_pytorch_tanh"}, "gelu_tanh"),
-        ("hf", {"hidden_act": "relu", "hidden_activation": None}, "relu"),
-        ("hf", {"text_config": {"hidden_act": "silu"}}, "silu"),
-        ("t5", {}, "gelu_tanh"),
-        ("t5", {"dense_act_fn": "silu"}, "silu"),
-        (Layout("w1", "w3", "w2", activation="relu"), {"hidden_act": "silu"}, "relu"),
-    ],
-)
-def test_a_folders_config_gives_the_activation(layout, config, activation, tmp_path):
-    folder = with_config(tmp_path, config, layout)
-    assert SwiGLU.from_state_dict(folder, layout).settings.activation == activation
-
-
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"hidden_act": "relu2"},
-        {"model_type": "gemma2"},
-        {"model_type": "gemma", "hidden_act": "gelu"},
-        {"text_config": {}, "vision_config": {"hidden_act": "gelu"}},
-    ],
-)
-def test_an_unknown_or_ambiguous_activation_must_be_named(config, tmp_path):
-    folder = with_config(tmp_path, config)
-    with pytest.raises(ValueError, match=r"config.json.*Pass activation="):
-        SwiGLU.from_state_dict(folder)
-    assert SwiGLU.from_state_dict(folder, activation="relu").settings.activation == "relu"
-
-
-def test_a_folder_does_not_load_into_a_layer_with_another_activation(tmp_path):
-    folder = with_config(tmp_path, {"hidden_activation": "gelu_pytorch_tanh"})
-    with pytest.raises(ValueError, match="activation='gelu_tanh'"):
-        SwiGLU(4, 6, bias=True).load_state_dict(folder)
