@@ -4,12 +4,12 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from ..backend.calls import take_over
 from ..backend.trees import arrays_in
 from ..core.experts import gated_experts
 from ..core.mlp import gated_mlp, lean_pays
@@ -69,7 +69,7 @@ def patch(
             if isinstance(module, SwiGLU):
                 chosen.append((module, type(module)))
             elif recognize(stock := _stock_view(module)):
-                chosen.append((module, _lean_class(type(stock))))
+                chosen.append((module, type(stock)))
             else:
                 continue
             report.patched.append(path)
@@ -83,9 +83,9 @@ def patch(
     if not chosen:
         warnings.warn(f"Nothing was patched in {type(model).__name__}:\n{report}", stacklevel=2)
     unpatch(model)
-    for module, kind in chosen:
+    for module, _ in chosen:
         if not isinstance(module, SwiGLU):
-            module.__class__, module._lean_options = kind, options
+            _patched(module)._lean_options = options
         elif recompute:  # otherwise it keeps the options that it was built with
             vars(module).setdefault("_settings_before_patch", module.settings)
             module.settings = replace(options, activation=module.settings.activation)
@@ -102,24 +102,10 @@ def unpatch(model: nn.Module) -> None:
             module.settings = settings
 
 
-@cache
-def _lean_class(stock: Any) -> type:
-    """A subclass of ``stock``, so that ``isinstance`` and every other method work as before."""
-
-    class Lean(stock):
-        _stock = stock
-        _lean_options = Settings()
-
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            if self._training and (out := _lean_call(self, args, kwargs)) is not None:
-                return out
-            return stock.__call__(self, *args, **kwargs)
-
-        def __reduce_ex__(self, protocol: Any) -> Any:  # pickle cannot find this class by name
-            return _patched, (_stock_view(self),)
-
-    Lean.__name__, Lean.__qualname__ = stock.__name__, stock.__qualname__
-    return Lean
+def _call_mlp(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if module.training and (out := _lean_call(module, args, kwargs)) is not None:
+        return out
+    return original(module, *args, **kwargs)
 
 
 def _lean_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -159,8 +145,13 @@ def _stock_view(module: nn.Module) -> nn.Module:
 
 
 def _patched(module: nn.Module) -> nn.Module:
-    module.__class__ = _lean_class(type(module))
+    if not _stock_class(module):  # it may be at two paths
+        take_over(module, _call_mlp, _stock=type(module), __reduce_ex__=_for_pickle)
     return module
+
+
+def _for_pickle(module: nn.Module, protocol: int) -> Any:
+    return _patched, (_stock_view(module),)
 
 
 def _walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -1,1 +1,11 @@
-"""Proofs, from the ops that a module runs, that our code may stand in for its own."""
+"""Prove what other people's modules compute, from the ops that they run.
+
+mlp.py           is this module a gated MLP of ours?
+per_token.py     may this module run twice, and on a tile of tokens at a time?
+projections.py   which modules are projections, and which unknown ones are safe to repeat?
+probe.py         runs a copy of a module with stand-ins for its projections
+expressions.py   turns the ops into expressions that can be compared
+effects.py       stops the code under proof before it changes anything
+hazards.py       finds the lines of a function that could change something
+graph.py         reads the ops from MLX
+"""

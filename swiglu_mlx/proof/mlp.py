@@ -19,8 +19,9 @@ from ..backend.autodiff import is_floating
 from ..backend.trees import arrays_in, snapshot
 from ..core.linears import kind_of
 from .effects import SideEffect
-from .expressions import Value, columns, parts, trace
-from .probe import Call, Linear, Probe, linears_of, output_of, probe
+from .expressions import Value, columns, parts, results_of
+from .probe import Call, Probe, output_of, probe
+from .projections import Linear, linears_of
 
 
 def _gpt_oss(gate: mx.array, up: mx.array) -> mx.array:
@@ -172,7 +173,7 @@ def _known_gates(gate: Hashable, up: Hashable, dtype: mx.Dtype) -> dict[Hashable
     for inside in (dtype, mx.result_type(dtype, mx.float32)):  # constants round differently
         inputs = [(name, mx.zeros((2,), inside)) for name in (gate, up)]
         for name, fn in _GATES:
-            [value] = trace(lambda *pair, fn=fn: [fn(*pair)], inputs, dtype)
+            [value] = results_of(lambda *pair, fn=fn: [fn(*pair)], inputs, dtype)
             known[value.expression, value.stops] = name
     return known
 
@@ -192,7 +193,7 @@ def _routes(x: Any, indices: Any, out: str, width: int, dtype: mx.Dtype) -> list
         return [rows, indices.flatten()[order], y.reshape(*indices.shape, width)]
 
     inputs = [("x", mx.zeros(*x)), ("indices", mx.zeros(*indices)), (out, mx.array(0, dtype))]
-    return [trace(route, inputs, dtype) for route in (in_order, by_expert)]
+    return [results_of(route, inputs, dtype) for route in (in_order, by_expert)]
 
 
 def _first_projection(linears: list[Linear]) -> Linear | None:

@@ -205,7 +205,7 @@ def test_a_head_that_writes_to_a_weight_does_so_once():
         return self.head(hidden)
 
     model = Custom(finish)
-    with pytest.warns(RuntimeWarning, match="changes the model's arrays"):
+    with pytest.warns(RuntimeWarning, match="updates gain in place"):
         lm_loss(model, *batch())
     assert model.gain == 2.5
 

@@ -10,6 +10,7 @@ import mlx.nn as nn
 import pytest
 
 from swiglu_mlx.lm.patch import patch
+from swiglu_mlx.proof import effects
 from tests.support.compare import assert_close
 from tests.support.mlps import DIMS, HIDDEN, MLP, results, silu_gate, tokens, with_call
 from tests.support.mlps import backwards as backwards
@@ -361,7 +362,8 @@ def test_the_profiler_and_the_collector_are_left_running():
 
 
 def test_a_signal_handler_is_not_taken_for_the_modules_code(monkeypatch):
-    monkeypatch.setattr("swiglu_mlx.proof.effects._HARMLESS_BUILTINS", {"get", "raise_signal"})
+    harmless = effects._HARMLESS_BUILTINS | {"raise_signal"}
+    monkeypatch.setattr(effects, "_HARMLESS_BUILTINS", harmless)
     monkeypatch.setattr(signal.raise_signal, "__module__", "builtins")
     received = []
     mlp = with_call(lambda self, x: signal.raise_signal(signal.SIGUSR1) or plain(self, x))
