@@ -11,6 +11,16 @@ except ImportError as error:
 from .layer import SwiGLU, llama_hidden_dims, swiglu
 from .lm.loss import lm_loss
 from .lm.patch import patch, unpatch
+from .lm.step import lm_value_and_grad
 from .weights import Layout
 
-__all__ = ["Layout", "SwiGLU", "llama_hidden_dims", "lm_loss", "patch", "swiglu", "unpatch"]
+__all__ = [
+    "Layout",
+    "SwiGLU",
+    "llama_hidden_dims",
+    "lm_loss",
+    "lm_value_and_grad",
+    "patch",
+    "swiglu",
+    "unpatch",
+]

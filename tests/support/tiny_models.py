@@ -46,6 +46,12 @@ def batch(size=3, length=11, vocabulary=VOCABULARY):
     return mx.random.randint(0, vocabulary, (size, length + 1)), lengths
 
 
+def uneven_batch():
+    """Rows to trim, to leave out and to keep whole, with real token ids in their padding."""
+    lengths = mx.array([[3, 20], [40, 96], [50, 49], [1, 7], [30, 61]])
+    return mx.random.randint(0, VOCABULARY, (5, 97)), lengths
+
+
 def save(folder):
     """Write a model with its tokenizer, and a data set, under ``folder``."""
     from tokenizers import Tokenizer, models, pre_tokenizers

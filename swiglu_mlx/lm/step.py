@@ -1,0 +1,190 @@
+"""A training step that runs rows of like length together, and the head only where tokens count."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_map
+
+from ..backend.trees import arrays_in
+from .checkpointing import checkpointing
+from .compiled import MAX_SHAPES, Compiled, outline
+from .groups import GROUP_COST, Group, Row, group_of, group_rows
+from .independence import constants_at, reason_to_run_whole
+from .loss import counted_positions, weighted_loss
+
+# Float32 sums as large as the model take about the memory that this many positions do.
+POSITIONS_PER_MODEL = 1024
+
+Loss = tuple[mx.array, mx.array]  # the mean cross-entropy, and how many tokens it covers
+
+
+def lm_value_and_grad(
+    model: nn.Module, *, max_tokens: int = 2048, checkpoint: bool = False
+) -> "Step":
+    """Return ``step(batch, lengths) -> ((loss, n_tokens), grads)``.
+
+    It gives what ``nn.value_and_grad(model, lm_loss)`` does, for less work and memory. It compiles
+    inside, so do not wrap it in ``mx.compile``. It sees every later change to the model.
+
+    Args:
+        model: Maps token ids, (batch, length), to logits, (batch, length, vocabulary).
+        max_tokens: The most positions to run at once. A longer row goes alone.
+        checkpoint: Run each of ``model.layers`` again in the backward pass, with the same dropout.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected model to be an nn.Module, received {type(model).__name__}.")
+    if type(max_tokens) is not int or max_tokens < 1:
+        raise ValueError(f"Expected max_tokens to be a positive integer, received {max_tokens!r}.")
+    if not isinstance(checkpoint, bool):
+        raise TypeError(f"Expected checkpoint to be True or False, received {checkpoint!r}.")
+    if checkpoint and not getattr(model, "layers", None):
+        raise ValueError(
+            f"checkpoint=True needs the blocks in model.layers, which {type(model).__name__} lacks."
+        )
+    return Step(model, max_tokens, checkpoint)
+
+
+class Step:
+    """What ``lm_value_and_grad`` returns.
+
+    Attributes:
+        positions_given: How many positions all its batches have had, padding included.
+        positions_run: How many it has run through the blocks.
+        positions_scored: How many it has asked the head for.
+    """
+
+    def __init__(self, model: nn.Module, max_tokens: int, checkpoint: bool) -> None:
+        self._model = model
+        self._new_runner = partial(_Runner, model, max_tokens, checkpoint)
+        self._runners: dict[bool, _Runner] = {}  # by mode, so that validating drops no trace
+        self.positions_given = self.positions_run = self.positions_scored = 0
+
+    def __call__(self, batch: mx.array, lengths: Any = None) -> tuple[Loss, Any]:
+        runner = self._runner()
+        sums, count = self._sum_over_groups(runner.value_and_grad, runner, batch, lengths)
+        params = self._model.trainable_parameters()
+        loss, grads = sums or (mx.array(0.0), tree_map(mx.zeros_like, params))
+        return (loss, count), tree_map(lambda grad, p: grad.astype(p.dtype), grads, params)
+
+    def loss(self, batch: mx.array, lengths: Any = None) -> Loss:
+        """The loss alone, from the same groups, in the model's current mode."""
+        fn = partial(weighted_loss, self._model)
+        loss, count = self._sum_over_groups(fn, self._runner(), batch, lengths)
+        return mx.array(0.0) if loss is None else loss, count
+
+    def _runner(self) -> "_Runner":
+        mode, now = self._model.training, outline(self._model)
+        if mode not in self._runners or self._runners[mode].outline != now:
+            self._runners[mode] = self._new_runner(now)
+        return self._runners[mode]
+
+    def _sum_over_groups(
+        self, fn: Callable[..., Any], runner: "_Runner", batch: mx.array, lengths: Any
+    ) -> tuple[Any, mx.array]:
+        """The sum of ``fn`` over the groups, or None if there are none, and the count of tokens."""
+        counted = counted_positions(batch, lengths)
+        _refuse_tracing(batch, counted, self._model.trainable_parameters())
+        count = counted.sum()
+        # Each token's weight is its share of the whole batch, so the groups' results just add up.
+        weights = counted / mx.maximum(count, 1)
+        sums = None
+        self.positions_given += counted.size
+        for group in runner.groups(_rows(counted), counted.shape[1]):
+            terms = fn(*_inputs(group, batch, weights))
+            sums = terms if sums is None else tree_map(_add_in_float32, sums, terms)
+            # Left lazy, the groups would all be in memory at once.
+            mx.async_eval(sums, self._model.state, mx.random.state)
+            self.positions_run += len(group.rows) * group.width
+            self.positions_scored += group.scored
+        return sums, count
+
+
+class _Runner:
+    """What is compiled for a model, and known about it, for as long as its outline is the same."""
+
+    def __init__(self, model: nn.Module, max_tokens: int, checkpoint: bool, outline: Any) -> None:
+        self.outline = outline
+        self.value_and_grad = Compiled(partial(_value_and_grad, model, checkpoint), model)
+        self._model = model
+        self._max_tokens = max_tokens
+        self._group_cost = GROUP_COST + _cost_of_sums(model)
+        self._constants_at = lru_cache(MAX_SHAPES)(partial(constants_at, model))
+
+    def groups(self, rows: list[Row], width: int) -> list[Group]:
+        """The cheapest groups that give the results of the whole batch."""
+        cut = partial(group_rows, batch_width=width, max_tokens=self._max_tokens)
+        groups = cut(rows, group_cost=self._group_cost)
+        if not groups or groups[0].shape == (len(rows), width):
+            return groups
+        if self._reason_to_run_whole:
+            self._warn(f"runs each batch whole: {self._reason_to_run_whole}")
+            return [group_of(rows, list(range(len(rows))), width)]
+        for narrower in {group.width for group in groups} - {width}:
+            if reason := self._reason_not_to_trim(width, narrower):
+                self._warn(f"does not trim rows: {reason}")
+                return cut([row._replace(width=width) for row in rows], group_cost=self._group_cost)
+        return groups
+
+    @cached_property
+    def _reason_to_run_whole(self) -> str | None:
+        return reason_to_run_whole(self._model)
+
+    def _reason_not_to_trim(self, width: int, narrower: int) -> str | None:
+        if self._constants_at(width) is None:
+            return "it cannot be traced, to see whether it depends on their length"
+        if self._constants_at(width) != self._constants_at(narrower):
+            return "what it computes depends on their length"
+        return None
+
+    def _warn(self, what: str) -> None:
+        name = f"{type(self._model).__module__}.{type(self._model).__name__}"
+        warnings.warn(f"For {name}, lm_value_and_grad {what}.", RuntimeWarning, stacklevel=5)
+
+
+def _value_and_grad(model: nn.Module, checkpoint: bool, *inputs: Any) -> tuple[mx.array, Any]:
+    with checkpointing(model.layers) if checkpoint else nullcontext():
+        return nn.value_and_grad(model, weighted_loss)(model, *inputs)
+
+
+def _refuse_tracing(*arrays: Any) -> None:
+    try:
+        mx.async_eval(arrays)
+    except ValueError as error:
+        raise ValueError(
+            "The step from lm_value_and_grad cannot run inside mx.compile or another transform, as "
+            "it reads the lengths to choose its shapes. It compiles inside, so call it directly, "
+            "or compile nn.value_and_grad(model, lm_loss) instead."
+        ) from error
+
+
+def _rows(counted: mx.array) -> list[Row]:
+    last = (counted * mx.arange(1, counted.shape[1] + 1)).max(axis=1)
+    pairs: Any = mx.stack([last, counted.sum(axis=1)], axis=1).tolist()
+    return [Row(*pair) for pair in pairs]
+
+
+def _inputs(group: Group, batch: mx.array, weights: mx.array) -> tuple[mx.array, ...]:
+    """The arguments of ``weighted_loss``, after the model."""
+    rows = mx.array(group.rows)
+    tokens, weights = batch[rows, : group.width + 1], weights[rows, : group.width]
+    ids, targets = tokens[:, :-1], tokens[:, 1:]
+    if group.scored == ids.size:
+        return ids, targets, weights
+    counted_first = mx.argsort(-weights.flatten()).astype(mx.int32)
+    positions = counted_first[: group.scored]
+    return ids, targets.flatten()[positions], weights.flatten()[positions], positions
+
+
+def _add_in_float32(total: mx.array, term: mx.array) -> mx.array:
+    return total.astype(mx.float32) + term
+
+
+def _cost_of_sums(model: nn.Module) -> int:
+    """What it costs, in positions, to keep float32 sums for the half-precision gradients."""
+    summed = sum(4 * p.size for p in arrays_in(model.trainable_parameters()) if p.itemsize < 4)
+    return POSITIONS_PER_MODEL * summed // sum(array.nbytes for array in arrays_in(model))
