@@ -27,9 +27,9 @@ class GatedMLP:
         """The output, and a function from ``d_out`` to ``d_x`` and the parameters' gradients."""
         value, partials = ACTIVATIONS[self.activation]
         tokens = x.reshape(-1, x.shape[-1])
-        gate, gate_backward = self._project("gate_proj", tokens)
-        up, up_backward = self._project("up_proj", tokens)
-        out, down_backward = self._project("down_proj", value(gate, up))
+        gate, gate_backward = self.project("gate_proj", tokens)
+        up, up_backward = self.project("up_proj", tokens)
+        out, down_backward = self.project("down_proj", value(gate, up))
 
         def backward(d_out: Array) -> tuple[Array, Params]:
             d_h, down_grads = down_backward(d_out.reshape(out.shape))
@@ -40,39 +40,51 @@ class GatedMLP:
 
         return out.reshape(x.shape), backward
 
-    def _project(self, name: str, x: Array) -> tuple[Array, Backward]:
-        weight, bias, scales, offsets, a, b = (
+    def project(self, name: str, x: Array) -> tuple[Array, Backward]:
+        """``vjp`` for one projection of ``x`` (tokens, inputs)."""
+        weight, bias, scales, offsets, a, b, magnitude = (
             self.params.get(f"{name}.{leaf}")
-            for leaf in ("weight", "bias", "scales", "biases", "lora_a", "lora_b")
+            for leaf in ("weight", "bias", "scales", "biases", "lora_a", "lora_b", "m")
         )
         assert weight is not None, f"{name} has no weight"
-        rules: dict[str, Callable[[Array], Array]] = {}
+        mask = self.params.get(f"{name}.mask", 1)
+
+        # y = gain * z + bias, where z comes from the matrix products. Only DoRA has a gain.
+        rules: dict[str, Callable[[Array], Array]] = {}  # from d_z to each gradient
         if scales is None or offsets is None:
-            rules["weight"] = lambda d_y: d_y.T @ x
+            rules["weight"] = lambda d_z: d_z.T @ x
         else:
             codes = unpack(weight, x.shape[-1]).astype(x.dtype).reshape(*scales.shape, -1)
             weight = (scales[..., None] * codes + offsets[..., None]).reshape(len(codes), -1)
-            rules["scales"] = lambda d_y: ((d_y.T @ x).reshape(codes.shape) * codes).sum(-1)
-            rules["biases"] = lambda d_y: (d_y.T @ x).reshape(codes.shape).sum(-1)
-        y = x @ weight.T
-        if bias is not None:
-            y += bias
-            rules["bias"] = lambda d_y: d_y.sum(0)
+            rules["scales"] = lambda d_z: ((d_z.T @ x).reshape(codes.shape) * codes).sum(-1)
+            rules["biases"] = lambda d_z: (d_z.T @ x).reshape(codes.shape).sum(-1)
+        z, gain = x @ weight.T, 1
         if a is not None and b is not None:
-            low = self.lora_scale * (x @ a)
-            y += low @ b
-            rules["lora_b"] = lambda d_y: low.T @ d_y
-            rules["lora_a"] = lambda d_y: x.T @ (self.lora_scale * (d_y @ b.T))
+            low = self.lora_scale * ((mask * x) @ a)
+            z += low @ b
+            rules["lora_b"] = lambda d_z: low.T @ d_z
+            rules["lora_a"] = lambda d_z: (mask * x).T @ (self.lora_scale * (d_z @ b.T))
+            if magnitude is not None:  # DoRA takes the norms as constants
+                norms = np.linalg.norm(weight + self.lora_scale * (a @ b).T, axis=1)
+                gain = magnitude / norms
 
         def backward(d_y: Array) -> tuple[Array, Params]:
-            d_x = d_y @ weight
+            d_z = gain * d_y
+            d_x = d_z @ weight
             if a is not None and b is not None:
-                d_x += self.lora_scale * (d_y @ b.T) @ a.T
-            wanted = self.params if self.trainable is None else self.trainable
-            named = {f"{name}.{leaf}": rule for leaf, rule in rules.items()}
-            return d_x, {key: rule(d_y) for key, rule in named.items() if key in wanted}
+                d_x += mask * (self.lora_scale * (d_z @ b.T) @ a.T)
+            grads = {leaf: rule(d_z) for leaf, rule in rules.items() if self._trains(name, leaf)}
+            if self._trains(name, "m"):
+                grads["m"] = (d_y * z).sum(0) / norms
+            if self._trains(name, "bias"):
+                grads["bias"] = d_y.sum(0)
+            return d_x, {f"{name}.{leaf}": grad for leaf, grad in grads.items()}
 
-        return y, backward
+        return gain * z + (0 if bias is None else bias), backward
+
+    def _trains(self, projection: str, leaf: str) -> bool:
+        name = f"{projection}.{leaf}"
+        return name in self.params and (self.trainable is None or name in self.trainable)
 
 
 def unpack(words: Array, width: int) -> Array:

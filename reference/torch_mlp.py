@@ -25,18 +25,22 @@ ACTIVATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 class Projection(nn.ParameterDict):
     """A linear layer that may be quantized, adapted, or one matrix per expert."""
 
-    def project(self, x: Tensor, lora_scale: float, expert: int | None) -> Tensor:
+    def project(self, x: Tensor, lora_scale: float, expert: int | None = None) -> Tensor:
         own = {name: value if expert is None else value[expert] for name, value in self.items()}
         weight = own["weight"]
         if "scales" in own:
             codes = unpack(weight, x.shape[-1])
             group = torch.arange(x.shape[-1]) * own["scales"].shape[-1] // x.shape[-1]
             weight = own["scales"][:, group] * codes + own["biases"][:, group]
-        y = F.linear(x, weight, own.get("bias"))
         if "lora_a" not in own:
-            return y
+            return F.linear(x, weight, own.get("bias"))
         a, b = (own[name] if expert is None else own[name].T for name in ("lora_a", "lora_b"))
-        return y + (lora_scale * (x.to(a.dtype) @ a) @ b).to(y.dtype)
+        kept = x * own["mask"].reshape(x.shape) if "mask" in own else x
+        y = F.linear(x, weight) + (lora_scale * (kept.to(a.dtype) @ a) @ b).to(x.dtype)
+        if "m" in own:
+            norms = (weight + lora_scale * (a @ b).T).norm(dim=1).detach()
+            y = y * (own["m"] / norms).to(y.dtype)
+        return y + own.get("bias", 0)
 
 
 class GatedMLP(nn.Module):
@@ -54,7 +58,8 @@ class GatedMLP(nn.Module):
         self.gate_proj, self.up_proj, self.down_proj = Projection(), Projection(), Projection()
         for name, value in params.items():
             projection, leaf = name.split(".")
-            trains = value.is_floating_point() and (trainable is None or name in trainable)
+            has_gradient = value.is_floating_point() and leaf != "mask"
+            trains = has_gradient and (trainable is None or name in trainable)
             getattr(self, projection)[leaf] = nn.Parameter(value.clone(), trains)
 
     def forward(self, x: Tensor, expert: int | None = None) -> Tensor:

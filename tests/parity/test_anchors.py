@@ -84,7 +84,7 @@ def test_a_pass_recorded_from_deepj_is_reproduced(route, results):
 def test_fifty_adamw_steps_stay_in_lockstep_with_pytorch(route, rank, mode):
     with on(route):
         mlp = make_layer(16, 40, mx.float32, True, rank=rank, **MODES[mode])
-        x, target = inputs((24, 16), mx.float32)
+        x, target = inputs((7, 16), mx.float32)
         twin = torch_twin(mlp)
         ours = optim.AdamW(1e-2, weight_decay=0.1, bias_correction=True)
         theirs = torch.optim.AdamW(twin.parameters(), 1e-2, weight_decay=0.1)

@@ -1,5 +1,7 @@
 """The lean backward pass on the children of mlx-lm's SwitchGLU, against a loop over experts."""
 
+from functools import partial
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -11,10 +13,8 @@ from swiglu_mlx.settings import Settings
 from tests.support.compare import assert_close
 from tests.support.layers import MODES
 from tests.support.parity import (
-    DEVICES,
     HALVES,
     PROJECTIONS,
-    TOLERANCE,
     each_dtype,
     each_mode,
     each_route,
@@ -24,7 +24,7 @@ from tests.support.parity import (
     normal,
     numpy_results,
     on,
-    torch_results,
+    reference_results,
 )
 
 DIMS, HIDDEN, EXPERTS = 32, 64, 4
@@ -52,16 +52,15 @@ def random_indices(*shape):
     return mx.array(np.random.default_rng(3).integers(EXPERTS, size=shape), mx.uint32)
 
 
-def assert_matches_loop(glu, indices, mode, activation="silu", dtype=mx.float32, view=None):
+def assert_matches_loop(parity, glu, indices, mode, activation="silu", dtype=mx.float32, view=None):
     """Ours, mlx-lm's, and the loops in NumPy and PyTorch all agree."""
     # Large inputs reach gpt_oss's limits, where a half-precision rounding would switch a slope.
     x = inputs((*indices.shape[:-1], DIMS), dtype, scale=4 if dtype == mx.float32 else 1)[0]
     x = view(x) if view else x
     d_out = inputs((*indices.shape, DIMS), dtype)[1]
-    expected = numpy_results(glu, x, d_out, indices, activation)
-    assert_close(torch_results(glu, x, d_out, indices, activation), expected, 1e-12)
-    found = mlx_results(glu, x, d_out, lambda glu, x: ours(glu, x, indices, mode, activation))
-    assert_close(found, expected, TOLERANCE[dtype])
+    call = partial(ours, indices=indices, mode=mode, activation=activation)
+    references = reference_results(glu, x, d_out, indices=indices, activation=activation)
+    found = parity(glu, x, d_out, call=call, references=references)
     if dtype == mx.float32:
         assert_close(found, mlx_results(glu, x, d_out, lambda glu, x: glu(x, indices)), 1e-5)
 
@@ -69,20 +68,20 @@ def assert_matches_loop(glu, indices, mode, activation="silu", dtype=mx.float32,
 @each_mode
 @pytest.mark.parametrize("kind", KINDS)
 @each_route
-def test_each_kind_of_expert_matches_the_loop(route, kind, mode):
-    with on(route):
-        activation = KINDS[kind].get("activation", "silu")
-        assert_matches_loop(make_experts(**KINDS[kind]), random_indices(2, 19, 2), mode, activation)
+def test_each_kind_of_expert_matches_the_loop(parity, kind, mode):
+    activation = KINDS[kind].get("activation", "silu")
+    assert_matches_loop(
+        parity, make_experts(**KINDS[kind]), random_indices(2, 19, 2), mode, activation
+    )
 
 
 @each_mode
 @each_dtype(*HALVES)
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("route", DEVICES)
-def test_half_precision_experts_match_the_loop(route, kind, dtype, mode):
-    with on(route):
-        glu, activation = make_experts(dtype, **KINDS[kind]), KINDS[kind].get("activation", "silu")
-        assert_matches_loop(glu, random_indices(2, 19, 2), mode, activation, dtype)
+@each_route
+def test_half_precision_experts_match_the_loop(parity, kind, dtype, mode):
+    glu, activation = make_experts(dtype, **KINDS[kind]), KINDS[kind].get("activation", "silu")
+    assert_matches_loop(parity, glu, random_indices(2, 19, 2), mode, activation, dtype)
 
 
 ROUTINGS = {
@@ -100,9 +99,8 @@ ROUTINGS = {
 @pytest.mark.parametrize("kind", ["biases", "qlora"])
 @pytest.mark.parametrize("routing", ROUTINGS)
 @each_route
-def test_uneven_routing_matches_the_loop(route, routing, kind, mode):
-    with on(route):
-        assert_matches_loop(make_experts(**KINDS[kind]), ROUTINGS[routing](), mode)
+def test_uneven_routing_matches_the_loop(parity, routing, kind, mode):
+    assert_matches_loop(parity, make_experts(**KINDS[kind]), ROUTINGS[routing](), mode)
 
 
 @each_mode
@@ -112,17 +110,15 @@ def test_uneven_routing_matches_the_loop(route, routing, kind, mode):
     ids=["inserted axis", "transposed", "reversed"],
 )
 @each_route
-def test_views_of_the_tokens_match_the_loop(route, view, mode):
-    with on(route):
-        assert_matches_loop(make_experts(), random_indices(40, 1, 2), mode, view=view)
+def test_views_of_the_tokens_match_the_loop(parity, view, mode):
+    assert_matches_loop(parity, make_experts(), random_indices(40, 1, 2), mode, view=view)
 
 
 @each_mode
 @each_route
-def test_trainable_quantization_scales_match_the_loop(route, mode):
-    with on(route):
-        glu = make_experts(bits=4, bias=True).unfreeze(keys=["scales", "biases", "bias"])
-        assert_matches_loop(glu, random_indices(38, 2), mode)
+def test_trainable_quantization_scales_match_the_loop(parity, mode):
+    glu = make_experts(bits=4, bias=True).unfreeze(keys=["scales", "biases", "bias"])
+    assert_matches_loop(parity, glu, random_indices(38, 2), mode)
 
 
 @each_mode
@@ -153,7 +149,7 @@ def test_experts_keep_their_gradients_under_checkpoint(mode):
     x, d_out = inputs((2, 19, DIMS), mx.float32)[0], inputs((2, 19, 2, DIMS), mx.float32)[1]
     routed = mx.checkpoint(lambda x, indices: ours(glu, x, indices, mode))
     found = mlx_results(glu, x, d_out, lambda _, x: routed(x, indices))
-    assert_close(found, numpy_results(glu, x, d_out, indices, "silu"), 1e-5)
+    assert_close(found, numpy_results(glu, x, d_out, indices, activation="silu"), 1e-5)
 
 
 @each_mode

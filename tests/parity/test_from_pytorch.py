@@ -1,5 +1,7 @@
 """Each row of docs/from-pytorch.md, beside the PyTorch habit that it replaces."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
@@ -81,11 +83,20 @@ def test_update_is_the_optimizers_step(ours, theirs):
     assert_like_torch(ours.parameters(), dict(theirs.named_parameters()))
 
 
-def test_a_stream_picks_the_device_and_nothing_moves(ours, theirs):
-    weight, x = ours.gate_proj.weight, BATCHES[0]
-    with mx.stream(mx.cpu):
-        on_cpu = ours(mx.array(x))
-    assert_like_torch({"out": on_cpu}, {"out": theirs.to("cpu")(torch.from_numpy(x))})
+def stream_of(array):
+    """A thread refuses the work of another thread's stream, and names that stream."""
+    with ThreadPoolExecutor(1) as pool:
+        return str(pool.submit(mx.eval, array).exception())
+
+
+def test_a_stream_picks_where_the_work_runs_and_nothing_moves(ours, theirs):
+    weight, x = ours.gate_proj.weight, mx.array(BATCHES[0])
+    mx.eval(ours.parameters())
+    usual = stream_of(ours(x))
+    with mx.stream(mx.new_stream(mx.cpu)):  # not the default stream, even without a GPU
+        assert stream_of(ours(x)) == stream_of(x + 1) != usual
+        out = ours(x)
+    assert_like_torch({"out": out}, {"out": theirs.to("cpu")(torch.from_numpy(BATCHES[0]))})
     assert ours.gate_proj.weight is weight
 
 

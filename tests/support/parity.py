@@ -5,7 +5,6 @@ Results are a dict of float64 arrays: "out", "d_x", and a gradient for each trai
 
 import math
 from contextlib import contextmanager
-from itertools import combinations
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -14,18 +13,19 @@ import pytest
 import torch
 from mlx.utils import tree_flatten, tree_map
 from mlx_lm.models.switch_layers import SwitchLinear
+from mlx_lm.tuner.dora import DoRALinear
 from mlx_lm.tuner.lora import LoRALinear, LoRASwitchLinear
 
 from reference import numpy_activations, numpy_mlp, torch_mlp
 from swiglu_mlx import SwiGLU
 from swiglu_mlx.backend.trees import arrays_in, with_arrays
-from tests.support.compare import assert_close, rms_error, to_numpy
+from tests.support.compare import assert_close, error_of, rms_error, to_numpy
 from tests.support.host_gpu import host_gpu
+from tests.support.host_gpu.products import gpu_products
 from tests.support.layers import MODES
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 LORA_SCALE = 2.0
-# Of an array's largest entry, so every expected array dwarfs its tolerance.
 TOLERANCE = {mx.float64: 1e-12, mx.float32: 1e-5, mx.float16: 4e-3, mx.bfloat16: 3e-2}
 HALVES = [mx.float16, mx.bfloat16]
 DEVICES = ["cpu", "gpu"] if mx.is_available(mx.gpu) else ["cpu"]
@@ -49,8 +49,12 @@ def on(route):
         return
     mx.disable_compile()  # on the CPU, each fused kernel would cost a run of g++
     try:
-        with mx.stream(mx.cpu) if route == "cpu" else host_gpu(route.removeprefix("host-")):
-            yield
+        if route == "cpu":
+            with mx.stream(mx.cpu):
+                yield
+        else:
+            with host_gpu(route.removeprefix("host-")), gpu_products():
+                yield
     finally:
         mx.enable_compile()
 
@@ -66,12 +70,18 @@ def inputs(shape, dtype, scale=1.0, seed=1):
     return normal(rng, shape, dtype, scale), normal(rng, shape, dtype)
 
 
-def make_layer(dims, hidden, dtype, bias=False, *, bits=None, rank=None, seed=0, **options):
-    return fill(SwiGLU(dims, hidden, bias, **options), dtype, bits=bits, rank=rank, seed=seed)
+def make_layer(dims, hidden, dtype, bias=False, **options):
+    """``options`` are those of ``SwiGLU`` and those of ``fill``."""
+    names = options.keys() & {"activation", "recompute", "tile_tokens"}
+    settings = {name: options.pop(name) for name in names}
+    return fill(SwiGLU(dims, hidden, bias, **settings), dtype, **options)
 
 
-def fill(mlp, dtype, *, bits=None, rank=None, seed=0):
-    """Draw weights that keep values near 1; then quantize, and add non-zero float32 adapters."""
+def fill(mlp, dtype, *, bits=None, rank=None, dora=False, dropout=0.0, update=0.5, seed=0):
+    """Draw weights that keep values near 1; then quantize, and add non-zero float32 adapters.
+
+    ``update`` is the size of an adapter's output, over the size of its base's.
+    """
     rng = np.random.default_rng(seed)
     for name in PROJECTIONS:
         layer = mlp[name]
@@ -83,10 +93,12 @@ def fill(mlp, dtype, *, bits=None, rank=None, seed=0):
         if bits:
             layer = layer.to_quantized(group_size=32, bits=bits)
         if rank:
-            layer = adapter.from_base(layer.freeze(), r=rank, scale=LORA_SCALE)
-            wide = mx.result_type(dtype, mx.float32)
+            layer = (DoRALinear if dora else adapter).from_base(
+                layer.freeze(), r=rank, dropout=dropout, scale=LORA_SCALE
+            )
+            wide, b_scale = mx.result_type(dtype, mx.float32), update / LORA_SCALE / math.sqrt(rank)
             layer.lora_a = normal(rng, layer.lora_a.shape, wide, 1 / math.sqrt(fan_in))
-            layer.lora_b = normal(rng, layer.lora_b.shape, wide, 0.25 / math.sqrt(rank))
+            layer.lora_b = normal(rng, layer.lora_b.shape, wide, b_scale)
         mlp[name] = layer
     return mlp
 
@@ -130,21 +142,24 @@ def plain(mlp, x):
     return mlp.down_proj(PLAIN_GATES[mlp.settings.activation](mlp.gate_proj(x), mlp.up_proj(x)))
 
 
-def numpy_twin(mlp, activation=None):
+def numpy_twin(mlp, activation=None, masks=None):
     activation = activation or mlp.settings.activation
-    trainable = flat(mlp.trainable_parameters())
-    return numpy_mlp.GatedMLP(flat(mlp.parameters()), activation, LORA_SCALE, trainable)
+    params = flat(mlp.parameters()) | flat(masks or {})
+    return numpy_mlp.GatedMLP(params, activation, LORA_SCALE, flat(mlp.trainable_parameters()))
 
 
-def torch_twin(mlp, activation=None):
-    twin = numpy_twin(mlp, activation)
+def torch_twin(mlp, **options):
+    twin = numpy_twin(mlp, **options)
     params = tree_map(torch.from_numpy, twin.params)
     return torch_mlp.GatedMLP(params, twin.activation, twin.lora_scale, twin.trainable)
 
 
-def numpy_results(mlp, x, d_out, indices=None, activation=None):
-    twin, x = numpy_twin(mlp, activation), to_numpy(x)
-    if indices is None:
+def numpy_results(mlp, x, d_out, indices=None, projection=None, **options):
+    """Of the whole MLP, of its experts ``indices``, or of the one ``projection`` so named."""
+    twin, x = numpy_twin(mlp, **options), to_numpy(x)
+    if projection:
+        out, backward = twin.project(projection, x)
+    elif indices is None:
         out, backward = twin.vjp(x)
     else:
         out, backward = numpy_mlp.experts_vjp(twin, x, to_numpy(indices))
@@ -152,9 +167,14 @@ def numpy_results(mlp, x, d_out, indices=None, activation=None):
     return {"out": out, "d_x": d_x, **grads}
 
 
-def torch_results(mlp, x, d_out, indices=None, activation=None):
-    twin, x = torch_twin(mlp, activation), torch.tensor(to_numpy(x), requires_grad=True)
-    out = twin(x) if indices is None else twin.routed(x, torch.tensor(indices.tolist()))
+def torch_results(mlp, x, d_out, indices=None, projection=None, **options):
+    twin, x = torch_twin(mlp, **options), torch.tensor(to_numpy(x), requires_grad=True)
+    if projection:
+        out = getattr(twin, projection).project(x, LORA_SCALE)
+    elif indices is None:
+        out = twin(x)
+    else:
+        out = twin.routed(x, torch.tensor(indices.tolist()))
     out.backward(torch.tensor(to_numpy(d_out)))
     grads = {name: p.grad.numpy() for name, p in twin.named_parameters() if p.requires_grad}
     return {"out": out.detach().numpy(), "d_x": x.grad.numpy(), **grads}
@@ -167,12 +187,30 @@ def exact_gate(activation, *arrays):
     return {"h": value(gate, up), "d_gate": d_h * dh_dgate, "d_up": d_h * dh_dup}
 
 
-def assert_parity(mlp, x, d_out, tolerance=None):
-    """MLX, NumPy and PyTorch agree pairwise. The references run in float64 on the same values."""
-    results = [of(mlp, x, d_out) for of in (mlx_results, numpy_results, torch_results)]
-    ours = tolerance or TOLERANCE[x.dtype]
-    for pair, limit in zip(combinations(results, 2), (ours, ours, 1e-12), strict=True):
-        assert_close(*pair, limit)
+def reference_results(mlp, x, d_out, **options):
+    """NumPy's results and PyTorch's, in float64 on the same values. They must agree."""
+    references = [results(mlp, x, d_out, **options) for results in (numpy_results, torch_results)]
+    assert_close(*references, TOLERANCE[mx.float64])
+    return references
+
+
+def assert_parity(mlp, x, d_out, tolerance=None, *, call=None, references=None, record=None):
+    """MLX's results match both references, which are the whole MLP's unless given. Returns them."""
+    tolerance = tolerance or TOLERANCE[x.dtype]
+    found = mlx_results(mlp, x, d_out, call)
+    references = references or reference_results(mlp, x, d_out)
+    if record:
+        errors = [error for expected in references for error in _worst_errors(found, expected)]
+        record(x.dtype, tolerance, errors)
+    for expected in references:
+        assert_close(found, expected, tolerance)
+    return found
+
+
+def _worst_errors(found, expected):
+    """The error of the output, and the largest error of any gradient."""
+    errors = {name: error_of(found[name], values) for name, values in expected.items()}
+    return float(errors.pop("out")), float(np.max(list(errors.values())))
 
 
 def relative_errors(found, expected):

@@ -32,9 +32,10 @@ def runner(source):
 def type_check(sources):
     """Check Metal sources as C++ for OpenCL. RuntimeError if an address space or type is wrong."""
     command = ["clang", "-x", "clcpp", "-cl-std=clc++", "-target", "spir64", "-cl-no-stdinc"]
-    if not shutil.which("clang") or _run([*command, "-fsyntax-only"], "").returncode:
+    command += ["-fsyntax-only", "-Wall", "-Wno-unused", "-Werror"]
+    if not _works(command):
         pytest.skip("needs a clang that knows C++ for OpenCL")
-    _compile([*command, "-fsyntax-only", "-Wall", "-Wno-unused", "-Werror"], _joined(sources))
+    _compile(command, _joined(sources))
 
 
 @cache
@@ -44,7 +45,7 @@ def _usual_runners(backend):
 
 @cache
 def _built(sources):
-    if not shutil.which("g++"):
+    if not _works(["g++", "-x", "c++", "-std=c++17", "-fsyntax-only"]):
         pytest.skip("needs g++ to run the kernels on the host")
     text = _joined(sources)
     for index, source in enumerate(sources):
@@ -64,6 +65,11 @@ def _joined(sources):
         f"namespace kernel_{index} {{\n{source.without_attributes()}\n}}\n"
         for index, source in enumerate(sources)
     )
+
+
+def _works(command):
+    """Try it on an empty file: a Mac has a g++ command even with no compiler installed."""
+    return shutil.which(command[0]) and _run(command, "").returncode == 0
 
 
 def _compile(command, text):

@@ -18,6 +18,7 @@ C_TYPES = {
 }
 DTYPES = [mx.float32, mx.float16, mx.bfloat16]
 _metal_kernel = mx.fast.metal_kernel
+_sources = {}
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,17 @@ class Source:
 
 def source_of(backend, spec, call):
     """The source for ``mx.fast.<backend>_kernel(**spec)(**call)``."""
-    [(parameter, dtype)] = call["template"]
+    # MLX's text depends on an input's size only if it is tiny.
+    tiny = [array.size < kernels.MIN_SIZE for array in call["inputs"]]
     dtypes = [array.dtype for array in call["inputs"]] + call["output_dtypes"]
+    key = repr([backend, spec, call["template"], dtypes, tiny])
+    if key not in _sources:
+        _sources[key] = _generated(backend, spec, call, dtypes)
+    return _sources[key]
+
+
+def _generated(backend, spec, call, dtypes):
+    [(parameter, dtype)] = call["template"]
     buffers = tuple(C_TYPES[each] for each in dtypes)
     if backend == "metal":
         name, text = _exported(spec, call)
