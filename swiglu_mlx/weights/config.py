@@ -42,12 +42,14 @@ _SYNONYMS = {
     "gelu_pytorch_tanh": "gelu_tanh",
 }
 # A GGUF header names only the architecture, and a config.json may leave out its model's default.
-_SILU_MODELS = re.compile(
-    r"llama4?|mistral3?|qwen(2|2vl|2moe|3|3moe|3next|3vl|35)?|deepseek2?|phi3|glm4(moe)?|olmo2?"
-    r"|smollm3|granite(hybrid)?|command-r|cohere2|exaone4?|internlm2|minicpm3?|stablelm|jamba"
-    r"|lfm2(_?moe)?|ernie4_5|hunyuan-dense|seed_oss|falcon-h1|nomic-bert"
-)
-# Keys that add a multiplier, a clamp, sparsity or rounding to an MLP, and the value that adds none.
+_SILU_MODELS = {
+    "cohere2", "command-r", "deepseek", "deepseek2", "ernie4_5", "exaone", "exaone4", "falcon-h1",
+    "glm4", "glm4moe", "granite", "granitehybrid", "hunyuan-dense", "internlm2", "jamba", "lfm2",
+    "lfm2_moe", "lfm2moe", "llama", "llama4", "minicpm", "minicpm3", "mistral", "mistral3",
+    "nomic-bert", "olmo", "olmo2", "phi3", "qwen", "qwen2", "qwen2moe", "qwen2vl", "qwen3",
+    "qwen35", "qwen3moe", "qwen3next", "qwen3vl", "seed_oss", "smollm3", "stablelm",
+}  # fmt: skip
+# Patterns for keys that add a step to an MLP, such as a clamp, and the value that turns it off.
 _EXTRA_STEPS = {
     "mlp_multipliers": [1, 1],
     "swiglu_(limit|clamp|alpha)|gegelu_limit": 0,
@@ -56,6 +58,7 @@ _EXTRA_STEPS = {
     "quantize_activations": False,
 }
 _PART_OF_GPT_OSS = {"swiglu_limit": 7, "swiglu_alpha": 1.702}
+_LANGUAGE_MODEL_PREFIX = r"language_model|text_model|^model\.layers"
 
 
 def choose_activation(layout: str | Layout, config: Config, prefix: str) -> str:
@@ -89,7 +92,8 @@ def check_no_extra_steps(activation: str, layout: Layout, config: Config, prefix
         key: value
         for part in _parts(config.values or {}, prefix)
         for key, value in part.items()
-        if key not in layout.ignore and value != built_in.get(key) and _adds(key, value, prefix)
+        if _adds_step(key, value, prefix)
+        if key not in layout.ignore and value != built_in.get(key)
     }
     if extras:
         raise ValueError(
@@ -100,13 +104,13 @@ def check_no_extra_steps(activation: str, layout: Layout, config: Config, prefix
         )
 
 
-def _adds(key: str, value: Any, prefix: str) -> bool:
+def _adds_step(key: str, value: Any, prefix: str) -> bool:
     """Whether this entry of a config adds a step to the MLP at ``prefix``."""
-    for pattern, neutral in _EXTRA_STEPS.items():
-        if re.search(pattern, key) and value != neutral:
-            per_block = isinstance(value, list) and not isinstance(neutral, list)
+    for pattern, off in _EXTRA_STEPS.items():
+        if re.search(pattern, key) and value != off:
+            per_block = isinstance(value, list) and not isinstance(off, list)
             entries = _for_block(value, prefix) if per_block else [value]
-            return any(entry not in (neutral, None) for entry in entries)
+            return any(entry not in (off, None) for entry in entries)
     return False
 
 
@@ -122,25 +126,27 @@ def _possible_activations(layout: str | Layout, config: Config, prefix: str) -> 
         return {layout.activation}
     if config.values is None:
         return {"unknown"}  # which no layer has, so the caller is asked
-    whole = config.values
-    main = whole["text_config"] if isinstance(whole.get("text_config"), dict) else whole
-    default = as_layout(layout).activation or _default_of(main) or _default_of(whole)
-    usual = _named_in(main) or _named_in(whole) or ({default} if default else set())
-    named = {name for part in _parts(whole, prefix)[1:] for name in _named_in(part)}
-    # A part that names no activation may still hold the layer.
-    return named | (usual or {"silu"}) if named else usual
+    whole, *parts = _parts(config.values, prefix)
+    text = whole["text_config"] if isinstance(whole.get("text_config"), dict) else whole
+    default = as_layout(layout).activation or _default_of(text) or _default_of(whole)
+    main = _named_in(text) or _named_in(whole) or ({default} if default else set())
+    of_parts = {name for part in parts for name in _named_in(part)}
+    if of_parts and not main:  # the layer may be in the main model, which leaves its default out
+        return of_parts | {"silu"}
+    return of_parts | main
 
 
 def _parts(values: Values, prefix: str) -> list[Values]:
     """``values``, then each config nested in it that may describe the layer at ``prefix``."""
     nested = list(values.values())
-    if "text_config" in values and re.search(r"language_model|text_model|^model\.layers", prefix):
+    if "text_config" in values and re.search(_LANGUAGE_MODEL_PREFIX, prefix):
         nested = [values["text_config"]]
     below = [part for inner in nested if isinstance(inner, dict) for part in _parts(inner, prefix)]
     return [values, *below]
 
 
 def _named_in(values: Values) -> set[str]:
+    """The activation that one config states: none, one, or two if its word is ambiguous."""
     model = values.get("model_type")
     # These models ignore their hidden_act, which says something else.
     if values.get("use_swiglu_ffn"):
@@ -157,7 +163,7 @@ def _default_of(values: Values) -> str | None:
     model = str(values.get("model_type"))
     if "gemma" in model:
         return "gelu_tanh"
-    return "silu" if _SILU_MODELS.fullmatch(model) else None
+    return "silu" if model in _SILU_MODELS else None
 
 
 def _either(names: set[str]) -> str:
