@@ -2,11 +2,15 @@
 
 import argparse
 import importlib.util
-import os
+import signal
 import sys
 from collections.abc import Sequence
+from importlib import metadata
 
-from . import blas, check
+from . import check, process
+
+# With fewer, a step may be too small for the lean backward pass, and would check nothing.
+LEAST_TOKENS = 256
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -14,30 +18,28 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     Without ``argv`` this is the process's entry point, and may restart it with OpenBLAS loaded.
     """
-    parser = _parser()
-    options, rest = parser.parse_known_args(argv)
-    if rest and options.command != "lora":
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if options.command == "check" and options.tokens < 1:
-        parser.error(f"expected --tokens to be positive, received {options.tokens}")
+    options, lora_flags = _parse(argv)
     needs_mlx_lm = options.command == "lora" or options.model is not None
     if needs_mlx_lm and not importlib.util.find_spec("mlx_lm"):
         sys.exit("swiglu-mlx: this needs mlx-lm. Install it with: pip install mlx-lm")
     if argv is None:
-        blas.restart_with_openblas()
-        if options.command == "check":
-            os.environ.setdefault("MLX_ENABLE_TF32", "0")  # its errors would hide ours
-    if options.command == "lora":
-        from . import lora
+        process.restart_with_openblas()
+    try:
+        if options.command == "lora":
+            from . import lora
 
-        return lora.main(rest)
-    return check.main(options.model, options.tokens, as_json=options.json)
+            return lora.main(lora_flags)
+        return check.main(options)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(
         prog="swiglu-mlx", description="Train gated MLPs with MLX in less memory."
     )
+    version = metadata.version("swiglu-mlx")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     commands = parser.add_subparsers(dest="command", required=True)
     summary = "compare results, time and memory with plain MLX on this machine"
     checker = commands.add_parser("check", help=summary, description=summary)
@@ -45,13 +47,30 @@ def _parser() -> argparse.ArgumentParser:
         "model",
         nargs="?",
         metavar="MODEL",
-        help="an mlx-lm model's folder or hub name (default: one layer, with no download)",
+        help="an mlx-lm model's folder or hub name (default: a stack of layers, with no download)",
     )
     checker.add_argument(
-        "--tokens", type=int, default=1024, help="tokens in MODEL's batch (default: %(default)s)"
+        "--tokens",
+        type=int,
+        default=1024,
+        help="positions in MODEL's batch, padding included (default: %(default)s)",
+    )
+    checker.add_argument(
+        "--grad-checkpoint", action="store_true", help="checkpoint MODEL's blocks in both runs"
     )
     checker.add_argument("--json", action="store_true", help="print the report as JSON")
     commands.add_parser(
-        "lora", add_help=False, help="mlx_lm.lora, with the lean backward pass and the tiled loss"
+        "lora", add_help=False, help="fine-tune as mlx_lm.lora does, in less memory"
     )
-    return parser
+
+    options, rest = parser.parse_known_args(argv)
+    if options.command == "check":
+        if rest:
+            checker.error(f"unrecognized arguments: {' '.join(rest)}")
+        if options.tokens < LEAST_TOKENS:
+            checker.error(
+                f"expected --tokens of at least {LEAST_TOKENS}, received {options.tokens}"
+            )
+        if options.grad_checkpoint and options.model is None:
+            checker.error("expected a MODEL with --grad-checkpoint")
+    return options, rest

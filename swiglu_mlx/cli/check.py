@@ -1,5 +1,6 @@
 """``swiglu-mlx check``: gather a report, and print it as text or JSON."""
 
+import argparse
 import json
 import platform
 import sys
@@ -12,30 +13,30 @@ import mlx.core as mx
 
 from ..backend import device
 from ..gate import ACTIVATIONS, kernel_backend
-from ..lm.patch import Report
 from . import check_layer
 
+_COST_HEADINGS = ("peak above the weights", "time")
 _CPU_NOTE = (
     "On a CPU, large speed-ups come from avoiding MLX's slow half-precision and quantized\n"
     "matmuls. On a GPU, expect the gain to be memory."
 )
 
 
-def main(model: str | None, tokens: int, as_json: bool) -> int:
+def main(options: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr):  # a library's chatter must not spoil the JSON
-        if model is None:
+        if options.model is None:
             results = check_layer.compare()
         else:
             from . import check_model
 
-            results = check_model.compare(model, tokens)
+            results = check_model.compare(options.model, options.tokens, options.grad_checkpoint)
     environment = _environment()
-    if as_json:
+    if options.json:
         # JSON has no NaN or infinity, so they become strings.
         report = json.loads(json.dumps({"environment": environment, **results}), parse_constant=str)
         print(json.dumps(report, indent=2))
     else:
-        body = _layer_text(results) if model is None else _model_text(results)
+        body = _layer_text(results) if options.model is None else _model_text(results)
         note = [] if device.gpu_backend() else [_CPU_NOTE]
         verdict = "OK" if results["ok"] else "MISMATCH. Please report it, with the --json output."
         print(_table(list(environment.items())), *body, *note, verdict, sep="\n\n")
@@ -67,33 +68,54 @@ def _layer_text(results: dict[str, Any]) -> Iterator[str]:
         yield f"Kernels that failed their trial: {', '.join(results['failed_kernels'])}"
     elif device.gpu_backend():
         yield "The kernels of every activation and dtype passed their trial."
-    rows = [["dtype", "layer", "output", "gradients", ""]]
+    rows = [["dtype", "layer", "error of output", "error of worst gradient", ""]]
     for row in results["errors"]:
         errors = (f"{row[key]:.1e}" for key in ("output", "gradients"))
         rows.append([row["dtype"], row["layer"], *errors, "" if row["ok"] else "MISMATCH"])
-    yield f"Relative error against float64 on the CPU\n{_table(rows)}"
+    yield f"One layer's relative error against float64 (plain is MLX's autodiff)\n{_table(rows)}"
 
-    plain = {row["dtype"]: row["seconds"] for row in results["steps"] if row["layer"] == "plain"}
-    rows = [["dtype", "layer", "time", "speed", "held", "peak"]]
+    plain = {row["dtype"]: row for row in results["steps"] if row["layer"] == "plain"}
+    rows = [["dtype", "layer", "held for backward", *_COST_HEADINGS]]
     for row in results["steps"]:
-        time = f"{row['seconds'] * 1e3:.1f} ms", f"{plain[row['dtype']] / row['seconds']:.2f}x"
-        memory = _mib(row["held_bytes"]), _mib(row["peak_bytes"])
-        rows.append([row["dtype"], row["layer"], *time, *memory])
-    title = "Forward and backward, not compiled: {tokens} tokens, {dims} x {hidden_dims}"
+        costs = _costs(row, plain[row["dtype"]])
+        rows.append([row["dtype"], row["layer"], _mib(row["held_bytes"]), *costs])
+    title = (
+        "Forward and backward through {layers} layers of {dims} x {hidden_dims}, on {tokens} "
+        "tokens, not compiled"
+    )
     yield f"{title.format(**results['shape'])}\n{_table(rows)}"
 
 
 def _model_text(results: dict[str, Any]) -> Iterator[str]:
-    yield f"{results['model']} ({results['dtype']})\n{Report(**results['patch'])}"
-    rows = [["", "loss", "time", "peak above the weights"]]
+    yield f"{results['model']} ({results['dtype']})\n{results['patch_summary']}"
+    rows = [["run", "loss", *_COST_HEADINGS]]
     for row in results["steps"]:
-        time = f"{row['seconds']:.2f} s"
-        rows.append([row["run"], f"{row['loss']:.5f}", time, _mib(row["peak_bytes"])])
-    size, length = results["batch"]
-    yield f"One compiled LoRA step on {size} x {length} tokens\n{_table(rows)}"
-    yield "Relative difference: loss {loss_error:.1e}, gradients {gradient_error:.1e}".format(
-        **results
+        rows.append([row["run"], f"{row['loss']:.5f}", *_costs(row, results["steps"][0])])
+    kind = "checkpointed LoRA" if results["grad_checkpoint"] else "LoRA"
+    title = (
+        f"One compiled {kind} step on rows of {', '.join(map(str, results['row_tokens']))} tokens. "
+        "The first quarter of each is a masked prompt."
     )
+    yield f"{title}\n{_table(rows)}"
+    yield (
+        f"Relative difference between the runs: loss {results['loss_error']:.1e}, "
+        f"gradients {results['gradient_error']:.1e}"
+    )
+
+
+def _costs(row: dict[str, Any], baseline: dict[str, Any]) -> list[str]:
+    """The cells under ``_COST_HEADINGS``."""
+    peak, time = _mib(row["peak_bytes"]), f"{row['seconds'] * 1e3:,.1f} ms"
+    if row is baseline:
+        return [peak, time]
+    return [
+        f"{peak} ({_ratio(baseline['peak_bytes'], row['peak_bytes'], 'less', 'more')})",
+        f"{time} ({_ratio(baseline['seconds'], row['seconds'], 'faster', 'slower')})",
+    ]
+
+
+def _ratio(theirs: float, ours: float, better: str, worse: str) -> str:
+    return f"{theirs / ours:.2f}x {better}" if ours <= theirs else f"{ours / theirs:.2f}x {worse}"
 
 
 def _mib(count: int) -> str:

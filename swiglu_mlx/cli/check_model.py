@@ -1,28 +1,27 @@
-"""Compare one LoRA step of an mlx-lm model before and after ``patch`` and ``lm_loss``."""
+"""Compare one LoRA step of an mlx-lm model as mlx-lm runs it and as ``swiglu-mlx lora`` does."""
 
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
-from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm import load
-from mlx_lm.tuner.trainer import default_loss
+from mlx_lm.tuner.trainer import default_loss, grad_checkpoint
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from ..backend.autodiff import is_floating
 from ..backend.trees import arrays_in
-from ..core import mlp
-from ..lm.logprobs import least_tile_tokens
-from ..lm.loss import lm_loss
 from ..lm.patch import patch
+from ..lm.step import lm_value_and_grad
 from .measure import peak_bytes, relative_error
+from .process import may_use_tf32, without_tf32
+from .stock import load_model, rebound
 
 LORA = {"rank": 8, "scale": 20.0, "dropout": 0.0}
 ADAPTED_BLOCKS = 16
-SEQUENCE = 256
+ROW_LENGTHS = (0.5, 1.0, 0.375, 0.75)  # as shares of the longest
 TEXT = (
     "The river rose in the night, and by morning the lower fields were under water. We moved the "
     "sheep to the hill, counted them twice, and found 41 where there should have been 42. "
@@ -31,40 +30,43 @@ TEXT = (
 TOLERANCES = {"float32": (1e-4, 1e-3), "float16": (5e-3, 0.05), "bfloat16": (0.03, 0.2)}
 
 
-def compare(name: str, tokens: int) -> dict[str, Any]:
-    if tokens < (least := 2 * least_tile_tokens()):
-        sys.exit(f"swiglu-mlx: expected --tokens of at least {least}, received {tokens}.")
-    model, tokenizer = _load(name)
+def compare(name: str, tokens: int, checkpoint: bool) -> dict[str, Any]:
+    results = without_tf32(_run_both, name, tokens, checkpoint)  # its errors would hide ours
+    if may_use_tf32():  # but training would use it, so time that
+        results["steps"] = _run_both(name, tokens, checkpoint)["steps"]
+    return results
+
+
+def _run_both(name: str, tokens: int, checkpoint: bool) -> dict[str, Any]:
+    model, tokenizer = load_model(name)
     floats = filter(is_floating, arrays_in(model))
     dtype = str(max(floats, key=lambda array: array.size).dtype).removeprefix("mlx.core.")
     _add_adapters(model)
-    batch = _batch(tokenizer.encode(TEXT), tokens)
-    before, expected = _measure("mlx-lm", model, default_loss, batch)
-    report = patch(model)
-    with mock.patch.object(mlp, "SMALL_INPUT", 0):  # or a narrow model would run stock twice
-        after, found = _measure("swiglu-mlx", model, lm_loss, batch)
+    batch, lengths = _uneven_batch(tokenizer.encode(TEXT), tokens)
+
+    block_class = type(model.layers[0])
+    with rebound(block_class, __call__=block_class.__call__):  # mlx-lm would change it for good
+        if checkpoint:
+            grad_checkpoint(model.layers[0])
+        before, expected = _measure("mlx-lm", _stock_step(model), batch, lengths)
+    report = patch(model, recompute=checkpoint)
+    step = lm_value_and_grad(model, checkpoint=checkpoint)
+    after, found = _measure("swiglu-mlx", step, batch, lengths)
+
     errors = [relative_error(*pair) for pair in zip(found, expected, strict=True)]
     return {
         "model": name,
         "dtype": dtype,
+        "grad_checkpoint": checkpoint,
         "batch": list(batch[:, 1:].shape),
-        "patch": {"patched": report.patched, "skipped": report.skipped},
+        "row_tokens": lengths[:, 1].tolist(),
+        "patch": asdict(report),
+        "patch_summary": str(report),
         "steps": [before, after],
         "loss_error": errors[0],
         "gradient_error": errors[1],
         "ok": all(error <= most for error, most in zip(errors, TOLERANCES[dtype], strict=True)),
     }
-
-
-def _load(name: str) -> Any:
-    try:
-        return load(name)
-    except Exception as error:  # from the hub, the files, the tokenizer or the model's class
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        sys.exit(
-            f"swiglu-mlx: cannot load {name!r} ({reason}). Give a folder with config.json and "
-            "the weights, or a Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct."
-        )
 
 
 def _add_adapters(model: nn.Module) -> None:
@@ -77,23 +79,29 @@ def _add_adapters(model: nn.Module) -> None:
     mx.eval(model.train().state)
 
 
-def _batch(ids: list[int], tokens: int) -> mx.array:
-    size = -(-tokens // SEQUENCE)
-    width = -(-tokens // size) + 1
-    return mx.array(ids)[mx.arange(size * width) % len(ids)].reshape(size, width)
+def _uneven_batch(ids: list[int], tokens: int) -> tuple[mx.array, mx.array]:
+    """Padded rows of text, and the first and last position that counts in each."""
+    rows, width = len(ROW_LENGTHS), tokens // len(ROW_LENGTHS)
+    text = mx.array(ids)[mx.arange(rows * (width + 1)) % len(ids)].reshape(rows, -1)
+    last = mx.array([[round(share * width)] for share in ROW_LENGTHS])
+    batch = mx.where(mx.arange(width + 1) <= last, text, 0)
+    return batch, mx.concatenate([last // 4 + 1, last], axis=1)
+
+
+def _stock_step(model: nn.Module) -> Callable[..., Any]:
+    """The step of mlx-lm's trainer, without the update."""
+    state = [model.state, mx.random.state]
+    value_and_grad = nn.value_and_grad(model, default_loss)
+    return mx.compile(lambda *data: value_and_grad(model, *data), inputs=state, outputs=state)
 
 
 def _measure(
-    name: str, model: nn.Module, loss: Callable[..., Any], batch: mx.array
+    name: str, step: Callable[..., Any], batch: mx.array, lengths: mx.array
 ) -> tuple[dict[str, Any], tuple[mx.array, Any]]:
-    """The cost of a step, compiled as mlx-lm's trainer does, and its loss and gradients."""
+    """The cost of a step once it has been compiled, and its loss and gradients."""
     print(f"Running two steps with {name}...", file=sys.stderr, flush=True)
-    lengths = mx.array([[0, batch.shape[1]]] * len(batch))
-    state = [model.state, mx.random.state]
-    value_and_grad = nn.value_and_grad(model, loss)
-    step = mx.compile(lambda *data: value_and_grad(model, *data), inputs=state, outputs=state)
     (value, _), grads = step(batch, lengths)
-    mx.eval(value, grads, state)
+    mx.eval(value, grads)
     started: list[float] = []
 
     def timed() -> Any:  # one run serves both measures, as it can take minutes on a CPU

@@ -4,16 +4,16 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from importlib import metadata
 
 import mlx.core as mx
 import pytest
+from mlx_lm.models import llama
 
 from swiglu_mlx.backend import device
-from swiglu_mlx.cli import blas, check_layer, main
-from swiglu_mlx.cli.measure import held_bytes, peak_bytes, relative_error
+from swiglu_mlx.cli import check_layer, check_model, main, process
 from swiglu_mlx.core.mlp import lean_pays
 from swiglu_mlx.gate import ACTIVATIONS
-from tests.support import tiny_models
 
 WITHOUT_OPTIONAL_PACKAGES = """
 import runpy, sys
@@ -30,7 +30,9 @@ def run_bare(*arguments):
 
 @pytest.fixture
 def quick(monkeypatch):
-    monkeypatch.setattr(check_layer, "_timed_shape", lambda: (16, 8, 8))
+    monkeypatch.setattr(check_layer, "CPU_SHAPE", (16, 8, 8))
+    monkeypatch.setattr(check_layer, "GPU_SHAPE", (16, 8, 8))
+    monkeypatch.setattr(check_layer, "DEPTH", 2)
 
 
 def break_backward(monkeypatch, factor):
@@ -46,10 +48,8 @@ def break_backward(monkeypatch, factor):
 
 
 @pytest.fixture
-def model(tmp_path):
-    mx.disable_compile()  # compiling for a CPU is slow
-    yield str(tiny_models.save(tmp_path)[0])
-    mx.enable_compile()
+def model(folders, uncompiled):
+    return str(folders[0])
 
 
 def test_check_needs_only_mlx_and_finds_the_blas_that_the_tests_use():
@@ -60,8 +60,24 @@ def test_check_needs_only_mlx_and_finds_the_blas_that_the_tests_use():
     assert len(report["errors"]) == 9
     if device.gpu_backend() is None:
         assert report["environment"]["blas"] == device.describe_blas()
-    held = {row["layer"]: row["held_bytes"] for row in report["steps"]}
-    assert held["recompute"] < held["lean"] < held["plain"] / 2
+    for rows in (report["steps"][:3], report["steps"][3:]):
+        plain, default, recompute = (row["held_bytes"] for row in rows)
+        assert recompute < default < 0.6 * plain
+        plain, default, recompute = (row["peak_bytes"] for row in rows)
+        assert device.gpu_backend() or recompute < default < plain  # a GPU adds queued buffers
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"swiglu-mlx {metadata.version('swiglu-mlx')}\n"
+
+
+def test_tf32_is_turned_off_only_in_another_process(monkeypatch):
+    monkeypatch.delenv("MLX_ENABLE_TF32")
+    monkeypatch.setattr(device, "gpu_backend", lambda: "metal")
+    assert process.without_tf32(os.getenv, "MLX_ENABLE_TF32") == "0"
+    assert "MLX_ENABLE_TF32" not in os.environ
 
 
 @pytest.mark.parametrize("arguments", [["check", "some/model"], ["lora", "--train"]])
@@ -117,25 +133,43 @@ def test_without_openblas_the_command_carries_on_and_says_how_to_get_it(quick, m
     monkeypatch.setattr(device, "has_fast_blas", lambda: False)
     monkeypatch.setattr(os, "execve", pytest.fail)
     with mx.stream(mx.cpu):
-        blas.restart_with_openblas()
+        process.restart_with_openblas()
         assert main(["check"]) == 0
     assert "apt-get install" in capsys.readouterr().out
 
 
-def test_a_model_is_compared_before_and_after(model, capsys):
-    assert main(["check", model, "--json"]) == 0
+@pytest.mark.parametrize("extra", [[], ["--grad-checkpoint"]])
+def test_a_model_is_compared_on_uneven_rows(model, extra, capsys):
+    block_call = llama.TransformerBlock.__call__
+    assert main(["check", model, "--json", *extra]) == 0
+    assert llama.TransformerBlock.__call__ is block_call
     report = json.loads(capsys.readouterr().out)
     assert report["patch"]["patched"] == ["model.layers.0.mlp", "model.layers.1.mlp"]
     assert 0 < report["gradient_error"] < 1e-4
     before, after = report["steps"]
     assert after["loss"] == pytest.approx(before["loss"])
+    assert report["row_tokens"] == [128, 256, 96, 192]
+
+
+def test_both_runs_are_checkpointed_on_request(model, monkeypatch):
+    runs, original = [], llama.Attention.__call__
+    monkeypatch.setattr(llama.Attention, "__call__", lambda *a: runs.append(0) or original(*a))
+    checkpointed = []
+    monkeypatch.setattr(check_model, "grad_checkpoint", checkpointed.append)
+    counts = []
+    for extra in ([], ["--grad-checkpoint"]):
+        main(["check", model, "--tokens", "256", *extra])
+        counts.append(len(runs))
+        runs.clear()
+        assert len(checkpointed) == len(extra)
+    assert counts[1] > counts[0]
 
 
 def test_a_wrong_gradient_fails_the_model_check(model, monkeypatch, capsys):
     break_backward(monkeypatch, 1.1)
     assert main(["check", model, "--tokens", "512"]) == 1
     printed = capsys.readouterr().out
-    assert all(word in printed for word in ("patched", "2 x 256 tokens", "MISMATCH"))
+    assert all(word in printed for word in ("patched", "64, 128, 48, 96 tokens", "MISMATCH"))
 
 
 def test_a_folder_with_no_model_gets_one_line(tmp_path):
@@ -143,37 +177,22 @@ def test_a_folder_with_no_model_gets_one_line(tmp_path):
         main(["check", str(tmp_path)])
 
 
-@pytest.mark.parametrize("arguments", [[], ["check", "--fast"], ["check", "--tokens", "0"]])
+@pytest.mark.parametrize(
+    "arguments", ["", "check --fast", "check any/model --tokens 64", "check --grad-checkpoint"]
+)
 def test_bad_arguments_get_the_usage(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):
-        main(arguments)
+        main(arguments.split())
     assert "usage: swiglu-mlx" in capsys.readouterr().err
-
-
-def test_held_and_peak_memory_count_the_right_arrays():
-    x = mx.random.normal((512, 512))
-    mx.eval(x)
-
-    def step():  # the gradient needs exp(x), and not the sum with x
-        return mx.value_and_grad(lambda x: (mx.exp(x) + x).sum())(x)
-
-    assert held_bytes(step) == pytest.approx(x.nbytes, rel=0.1)
-    assert peak_bytes(lambda: x + 1) == pytest.approx(x.nbytes, rel=0.1)
-
-
-def test_relative_error_takes_a_tree_as_one_vector():
-    expected = {"a": mx.array([3.0]), "b": [mx.array([4.0])]}
-    assert relative_error({"a": mx.array([3.0]), "b": [mx.array([5.0])]}, expected) == 0.2
 
 
 @pytest.mark.default_dispatch
 @pytest.mark.parametrize("fast_blas", [True, False])
 def test_check_uses_shapes_that_take_the_lean_path(fast_blas, monkeypatch):
     monkeypatch.setattr(device, "has_fast_blas", lambda: fast_blas)
-    for tokens, dims, _ in (check_layer.AWKWARD_SHAPE, check_layer._timed_shape()):
+    for tokens, dims, _ in (
+        check_layer.AWKWARD_SHAPE,
+        check_layer.CPU_SHAPE,
+        check_layer.GPU_SHAPE,
+    ):
         assert lean_pays(mx.zeros((tokens, dims)))
-
-
-def test_check_refuses_a_batch_too_small_to_test_anything():
-    with pytest.raises(SystemExit, match="--tokens of at least"):
-        main(["check", "any/model", "--tokens", "64"])

@@ -1,50 +1,26 @@
+"""``swiglu-mlx lora`` beside mlx-lm's own command: its flags, its results and its errors."""
+
 import json
+import re
+import sys
+from functools import partial
+from pathlib import Path
 
 import mlx.core as mx
-import mlx.nn as nn
 import mlx_lm
 import pytest
 from mlx_lm import fuse
 from mlx_lm import lora as stock
 from mlx_lm.models import llama
 from mlx_lm.tuner import trainer
+from mlx_lm.tuner.callbacks import TrainingCallback
 
-from swiglu_mlx.cli import main
-from swiglu_mlx.cli.measure import held_bytes, relative_error
-from swiglu_mlx.core import mlp
-from swiglu_mlx.lm import logprobs, loss
-from swiglu_mlx.lm.checkpointing import checkpointing
-from swiglu_mlx.lm.patch import patch
-from tests.support import tiny_models
+from swiglu_mlx.cli import main, training
+from swiglu_mlx.cli.measure import relative_error
+from tests.cli.runs import configure, trained, write_data
+from tests.support.compare import assert_close
 
-pytestmark = pytest.mark.filterwarnings("error:lm_loss", "error:A patched")
-
-
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    return tiny_models.save(tmp_path_factory.mktemp("tiny"))
-
-
-@pytest.fixture
-def flags(folders, tmp_path, monkeypatch):
-    """Flags for three steps, run uncompiled, as compiling for a CPU is slow."""
-    monkeypatch.setattr(logprobs, "CPU_TILE_TOKENS", 32)
-    monkeypatch.setattr(logprobs, "GPU_TILE_TOKENS", 32)
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "base.yaml").write_text(CONFIG)
-    mx.disable_compile()
-    model, data = map(str, folders)
-    yield ["--model", model, "--data", data, "--train", "-c", "base.yaml"]
-    mx.enable_compile()
-
-
-CONFIG = """
-iters: 3
-num_layers: 2
-optimizer: sgd
-learning_rate: 1e-1
-lora_parameters: {rank: 4, scale: 2.0, dropout: 0.3}
-"""
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error:A patched")
 
 
 def run_stock(command, monkeypatch, *flags):
@@ -52,158 +28,163 @@ def run_stock(command, monkeypatch, *flags):
     command.main()
 
 
-def updates(folder):
-    """The trained factors that started at zero."""
-    adapters = mx.load(f"{folder}/adapters.safetensors")
-    return [adapters[name] for name in sorted(adapters) if name.endswith("lora_b")]
+@pytest.fixture
+def stock_without_padding_targets(monkeypatch):
+    def batches(**options):
+        for ids, lengths in trainer.iterate_batches(**options):
+            yield ids, lengths - mx.array([0, 1])
+
+    for name in ("train", "evaluate"):
+        monkeypatch.setattr(stock, name, partial(getattr(stock, name), iterate_batches=batches))
 
 
-def count_calls(monkeypatch, module, name):
-    calls, original = [], getattr(module, name)
-    monkeypatch.setattr(module, name, lambda *a, **k: calls.append(name) or original(*a, **k))
-    return calls
+class Recorder(TrainingCallback):
+    def __init__(self):
+        self.reports = []
+        self.on_train_loss_report = self.on_val_loss_report = self.reports.append
 
 
-@pytest.mark.parametrize("extra", [[], ["--grad-checkpoint"], ["--fine-tune-type", "dora"]])
-def test_training_with_dropout_follows_stock_without_checkpointing(flags, extra, monkeypatch):
-    lean, tiled = (
-        count_calls(monkeypatch, mlp, "tail"),
-        count_calls(monkeypatch, loss, "weighted_sum"),
-    )
-    assert main(["lora", *flags, *extra]) == 0
+@pytest.mark.usefixtures("stock_without_padding_targets")
+@pytest.mark.parametrize(
+    "extra", [[], ["--grad-checkpoint"], ["--fine-tune-type", "dora"], ["--fine-tune-type", "full"]]
+)
+def test_training_with_dropout_follows_stock_without_checkpointing(lora, extra, monkeypatch):
+    configure(lora_parameters={"rank": 4, "scale": 2.0, "dropout": 0.3})
+    assert main([*lora, *extra]) == 0
     plain = [flag for flag in extra if flag != "--grad-checkpoint"]
-    run_stock(stock, monkeypatch, *flags, *plain, "--adapter-path", "stock")
-    assert lean
-    assert len(tiled) == 3
-    assert all(update.any() for update in updates("stock"))
-    assert relative_error(updates("adapters"), updates("stock")) < 1e-4
+    run_stock(stock, monkeypatch, *lora[1:], *plain, "--adapter-path", "stock")
+    assert_close(trained("adapters"), trained("stock"), 1e-4)
+
+
+@pytest.mark.usefixtures("stock_without_padding_targets")
+def test_uneven_rows_give_the_reports_and_files_of_stock(lora, monkeypatch, capsys):
+    rows = [(3 + 7 * n % 20, 2 + 37 * n % 110) for n in range(8)]
+    flags = "--batch-size 2 --iters 6 --steps-per-report 1 --steps-per-eval 3 --val-batches 2"
+    command = [*lora, *write_data(rows, valid=rows, test=rows), *flags.split(), "--test"]
+    configure(save_every=4, optimizer="adam", learning_rate=1e-3)
+    recorders = ours, theirs = Recorder(), Recorder()
+    unused = iter(recorders)
+    monkeypatch.setattr(stock, "get_reporting_callbacks", lambda *_, **__: next(unused))
+
+    main(command)
+    run_stock(stock, monkeypatch, *command[1:], "--adapter-path", "stock")
+
+    assert len(ours.reports) == 6 + 3
+    for found, expected in zip(ours.reports, theirs.reports, strict=True):
+        assert found.keys() == expected.keys()
+        for key in found.keys() & {"iteration", "train_loss", "val_loss", "trained_tokens"}:
+            assert found[key] == pytest.approx(expected[key], rel=1e-4)
+    found, expected = re.findall(r"Test loss (\d\.\d+)", capsys.readouterr().out)
+    assert float(found) == pytest.approx(float(expected), abs=2e-3)
+    files, stock_files = ({p.name for p in Path(f).iterdir()} for f in ("adapters", "stock"))
+    assert files == stock_files
+    assert "0000004_adapters.safetensors" in files
 
 
 @pytest.mark.parametrize(
-    ("extra", "config", "expected"),
+    ("extra", "config", "recompute", "checkpoint"),
     [
-        ([], "", False),
-        (["--recompute"], "", True),
-        (["--grad-checkpoint"], "", True),
-        ([], "recompute: true", True),
-        ([], "grad_checkpoint: true", True),
+        ([], {}, False, False),
+        (["--recompute"], {}, True, False),
+        (["--grad-checkpoint"], {}, True, True),
+        ([], {"recompute": True}, True, False),
+        ([], {"grad_checkpoint": True}, True, True),
+        (["--grad-checkpoint"], {"recompute": False}, False, True),
+        (["--no-recompute"], {"recompute": True}, False, False),
     ],
 )
-def test_recompute_comes_from_flags_or_config(
-    flags, extra, config, expected, tmp_path, monkeypatch, capsys
+def test_the_mode_comes_from_flags_or_config(
+    lora, extra, config, recompute, checkpoint, monkeypatch
 ):
-    (tmp_path / "base.yaml").write_text(CONFIG + config)
-    recomputed = count_calls(monkeypatch, mlp, "_default_tile")
-    main(["lora", *flags, *extra, "--iters", "1"])
-    assert bool(recomputed) == expected
-    printed = capsys.readouterr().out
-    assert "patched    2  model.layers.*.mlp" in printed
-    assert "Peak memory: " in printed
+    given = {}
+
+    def spy(original, model, **options):
+        given.update(options)
+        assert "lora_a" in model.layers[0].self_attn.q_proj
+        return original(model, **options)
+
+    for name in ("patch", "lm_value_and_grad"):
+        monkeypatch.setattr(training, name, partial(spy, getattr(training, name)))
+    configure(**config)
+    main([*lora, *extra, *write_data([(2, 2)] * 4), "--iters", "1"])
+    assert given == {"recompute": recompute, "checkpoint": checkpoint}
 
 
-def test_adapters_load_generate_and_fuse_in_stock_mlx_lm(flags, folders, monkeypatch, capsys):
-    main(["lora", *flags, "--grad-checkpoint", "--test"])
-    assert "Test loss" in capsys.readouterr().out
+def test_it_ends_with_the_peak_the_speed_and_the_share_skipped(lora, capsys):
+    # Of 2 x 128 positions, the row whose completion is cut off needs none, and the other 32.
+    data = write_data([(200, 5), (25, 7)])
+    main([*lora, *data, "--batch-size", "2", "--max-seq-length", "129"])
+    peak, speed, skipped = capsys.readouterr().out.splitlines()[-3:]
+    assert re.fullmatch(r"Peak memory: [\d,]+ MiB", peak)
+    assert re.fullmatch(r"Speed: [\d,.]+ counted tokens per second", speed)
+    assert skipped == "Positions skipped: 88% in the blocks, 97% in the output head"
+
+
+def test_testing_alone_patches_the_model_and_gives_the_same_loss(lora, capsys):
+    printed = []
+    for command in (lora, lora[:-1]):
+        main([*command, "--test"])
+        printed.append(capsys.readouterr().out)
+        assert len(re.findall(r"patched +2 +model.layers.\*.mlp\b", printed[-1])) == 1
+    after_training, alone = (re.search("Test loss .*", text)[0] for text in printed)
+    assert after_training == alone
+
+
+def test_adapters_load_generate_and_fuse_in_stock_mlx_lm(lora, folders, monkeypatch):
+    main([*lora, "--grad-checkpoint"])
     base = str(folders[0])
     run_stock(fuse, monkeypatch, "--model", base, "--save-path", "fused")
     model, tokenizer = mlx_lm.load(base, adapter_path="adapters")
     assert len(list(mlx_lm.stream_generate(model, tokenizer, "1 and", max_tokens=3))) == 3
     ids = mx.array([tokenizer.encode("1 and")])
-    assert relative_error(mlx_lm.load("fused")[0](ids), model(ids)) < 1e-4
+    assert_close(mlx_lm.load("fused")[0](ids), model(ids), 1e-4)
     assert relative_error(mlx_lm.load(base)[0](ids), model(ids)) > 1e-2
 
 
-def test_mlx_lm_is_left_as_it_was_even_after_an_error(flags):
+def test_mlx_lm_is_left_as_it_was_even_after_an_error(lora):
     def snapshot():
-        return [dict(vars(space)) for space in (stock, trainer, llama.TransformerBlock)]
+        return sys.argv, [dict(vars(space)) for space in (stock, trainer, llama.TransformerBlock)]
 
     before = snapshot()
-    main(["lora", *flags, "--grad-checkpoint", "--iters", "1"])
-    with pytest.raises(ValueError, match="batch_size"):
-        main(["lora", *flags, "--grad-checkpoint", "--batch-size", "99"])
+    main([*lora, "--grad-checkpoint", "--iters", "1"])
+    with pytest.raises(SystemExit):
+        main([*lora, "--grad-checkpoint", "--batch-size", "99"])
     assert snapshot() == before
 
 
-def test_a_bad_recompute_setting_is_refused(flags, tmp_path):
-    (tmp_path / "base.yaml").write_text(json.dumps({"recompute": "often"}))
-    with pytest.raises(SystemExit, match="true or false, received 'often'"):
-        main(["lora", *flags])
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--model /no/such/model", "load the model '/no/such/model' .* Give a folder"),
+        ("--data no-data", "load the data 'no-data' .* Give a folder"),
+        ("--data not-json", "load the data 'not-json' .*JSONDecodeError"),
+        ("--data wrong-key", "load the data 'wrong-key' .*Unsupported data format"),
+        ("--data bad-row", "batch of the training data .*'text'"),
+        ("--batch-size 99", "batch_size=99"),
+        ("-c no-config.yaml", "no-config.yaml"),
+        ("-c often.yaml", "true or false, received 'often'"),
+        ("-c date.yaml", "date is not JSON serializable"),
+        ("--resume-adapter-file no-file.safetensors", "no-file.safetensors"),
+        ("--adapter-path base.yaml/below", "base.yaml/below"),
+        ("--grad-accumulation-steps 0", "grad_accumulation_steps to be at least 1, received 0"),
+    ],
+)
+def test_bad_input_gets_one_line(lora, flags, expected, monkeypatch):
+    monkeypatch.setitem(sys.modules, "datasets", None)  # so that no name is looked up on the hub
+    text = json.dumps({"text": "a"}) + "\n"
+    contents = {"not-json": "a,b", "wrong-key": '{"txt": "a"}', "bad-row": 3 * text + "{}"}
+    for name, content in contents.items():
+        Path(name).mkdir()
+        Path(name, "train.jsonl").write_text(content)
+    Path("often.yaml").write_text("recompute: often")
+    Path("date.yaml").write_text("{num_layers: 1, started: 2020-01-01}")
+    with pytest.raises(SystemExit, match=rf"\Aswiglu-mlx: .*{expected}.*\Z"):
+        main([*lora, *flags.split()])
 
 
-def test_help_lists_our_flag_with_those_of_mlx_lm(capsys):
-    with pytest.raises(SystemExit):
+def test_help_describes_our_command_and_lists_the_flags_of_mlx_lm(capsys):
+    with pytest.raises(SystemExit, match="0"):
         main(["lora", "--help"])
-    printed = capsys.readouterr().out
-    assert all(word in printed for word in ("swiglu-mlx lora", "--recompute", "--mask-prompt"))
-
-
-def two_steps(model, data, compiled):
-    mx.random.seed(1)
-    state = [model.state, mx.random.state]
-
-    def step(data):
-        return nn.value_and_grad(model, loss.lm_loss)(model, *data)[1]
-
-    step = mx.compile(step, inputs=state, outputs=state) if compiled else step
-    return step(data), step(data)
-
-
-def test_compiled_checkpointing_replays_dropout_and_draws_anew_each_step():
-    model = tiny_models.adapted(tiny_models.build(), dropout=0.3)
-    data = tiny_models.batch()
-    expected = two_steps(model, data, compiled=False)
-    patch(model, recompute=True)
-    with checkpointing(model.layers):
-        found = two_steps(model, data, compiled=True)
-    assert relative_error(found, expected) < 1e-4
-    assert relative_error(*found) > 0.1
-
-
-def test_checkpointed_blocks_hold_little():
-    model = tiny_models.build(num_hidden_layers=8, vocab_size=8)
-    data = tiny_models.batch(4, 31, vocabulary=8)
-    mx.eval(model.state, data)
-
-    def held():
-        return held_bytes(lambda: nn.value_and_grad(model, trainer.default_loss)(model, *data))
-
-    with checkpointing(model.layers):
-        checkpointed = held()
-    assert checkpointed < held() / 5
-
-
-def test_a_checkpointed_block_may_take_keywords_and_return_any_tree():
-    class Block(nn.Linear):
-        def __call__(self, x, *, gain, label):
-            y = nn.Linear.__call__(self, x) * gain
-            return y, None, {"best": mx.stop_gradient(y.argmax()), "label": label}
-
-    block, x = Block(4, 4), mx.random.normal((3, 4))
-
-    def objective(x, gain):
-        y, nothing, notes = block(x, gain=gain, label="a")
-        assert (nothing, notes["label"]) == (None, "a")
-        return y.flatten()[notes["best"]] ** 2
-
-    grad = mx.grad(objective, argnums=(0, 1))
-    with checkpointing([block]):
-        found = grad(x, mx.array(2.0))
-    assert relative_error(found, grad(x, mx.array(2.0))) < 1e-6
-
-
-@pytest.mark.filterwarnings("ignore:Block is not checkpointed")
-def test_a_block_that_writes_to_a_cache_keeps_its_gradient():
-    class Block(nn.Linear):
-        def __call__(self, x, cache):
-            cache.append(nn.Linear.__call__(self, x))
-            return x
-
-    block, x = Block(4, 4), mx.random.normal((3, 4))
-
-    def objective(x):
-        cache = []
-        return (block(x, cache) * cache[0]).sum()
-
-    with checkpointing([block]):
-        found = mx.grad(objective)(x)
-    assert relative_error(found, mx.grad(objective)(x)) < 1e-6
+    printed = " ".join(capsys.readouterr().out.split())
+    for words in ("usage: swiglu-mlx lora", "in less memory", "--recompute", "--mask-prompt"):
+        assert words in printed
