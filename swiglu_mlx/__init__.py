@@ -9,6 +9,7 @@ except ImportError as error:
     ) from error
 
 from .layer import SwiGLU, llama_hidden_dims, swiglu
+from .lm.logprobs import token_logprobs
 from .lm.loss import lm_loss
 from .lm.patch import patch, unpatch
 from .lm.step import lm_value_and_grad
@@ -22,5 +23,6 @@ __all__ = [
     "lm_value_and_grad",
     "patch",
     "swiglu",
+    "token_logprobs",
     "unpatch",
 ]

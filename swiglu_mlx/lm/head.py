@@ -27,7 +27,10 @@ class Head(NamedTuple):
     weights: Any  # the module, holding only the arrays that the head reads
 
 
-def prove_head(skeleton: nn.Module, prepare: Prepare, hidden: mx.array, tile: int) -> Head:
+UNTILED = Head(lambda _, logits: logits, None)  # for rows that are logits already
+
+
+def _prove_head(skeleton: nn.Module, prepare: Prepare, hidden: mx.array, tile: int) -> Head:
     """The head that ``prepare`` makes of ``skeleton``, a copy that this may change.
 
     Raises ``NotPerToken`` unless it is the same on tiles of ``hidden``, (batch, length, width).
@@ -51,6 +54,32 @@ def prove_head(skeleton: nn.Module, prepare: Prepare, hidden: mx.array, tile: in
     return Head(logits, with_arrays(skeleton, kept))
 
 
+def as_head(function: Any, hidden: mx.array, tile: int) -> Head:
+    """A module, or a method of one, as a head for ``hidden``, (..., width), or ``NotPerToken``."""
+    module = function if isinstance(function, nn.Module) else _Method(function)
+    if hidden.ndim != 3:
+        hidden = hidden.reshape(1, -1, hidden.shape[-1])
+    return _prove_head(snapshot(module), lambda twin, _, rows: (twin, (rows,)), hidden, tile)
+
+
+class _Method(nn.Module):
+    """A module's method as a module, so that it can be copied."""
+
+    def __init__(self, method: Any) -> None:
+        super().__init__()
+        self.owner: Any = getattr(method, "__self__", None)
+        if not isinstance(self.owner, nn.Module):
+            raise NotPerToken("it is not a module or a module's method, so its weights are unknown")
+        kind = type(self.owner)
+        names = [name for name in dir(kind) if getattr(kind, name) is method.__func__]
+        if not names:
+            raise NotPerToken("its module has replaced that method")
+        self.name = names[0]  # not method.__name__, which patch may have changed
+
+    def __call__(self, hidden: mx.array) -> mx.array:
+        return getattr(self.owner, self.name)(hidden)
+
+
 def find_head(model: nn.Module, hidden: mx.array, tile: int) -> Head:
     """All that ``model`` does with its trunk's result, ``hidden``, or ``NotPerToken``."""
     skeleton = snapshot(model)
@@ -66,7 +95,7 @@ def find_head(model: nn.Module, hidden: mx.array, tile: int) -> Head:
                 take_over(module, _give_hidden_states)
         return twin, (ids,)
 
-    head = prove_head(skeleton, skip_trunk, hidden, tile)
+    head = _prove_head(skeleton, skip_trunk, hidden, tile)
     if not arrays_in(head.weights):
         raise NotPerToken("it is inside the module that runs the blocks")
     return head

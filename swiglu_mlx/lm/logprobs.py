@@ -1,20 +1,92 @@
 """Each target's log-probability, with the logits of only one tile of tokens alive at a time."""
 
 import warnings
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from ..backend import device
+from ..backend.autodiff import is_floating, vjp_of_floats, with_vjp
+from ..backend.trees import arrays_in
+from ..core.recompute import default_tile, recomputed
+from ..proof.per_token import NotPerToken
+from .head import UNTILED, Head, as_head
 
-# The vocabulary is wide, so few rows keep a GPU busy, and fewer a CPU.
-GPU_TILE_TOKENS = 256
+Loss = Callable[[mx.array, mx.array], mx.array]  # of each row of logits, given its target
+
 CPU_TILE_TOKENS = 128
+GPU_TILE_TOKENS = 448  # each tile reads the head's weights again
+GPU_TILES_IN_FLIGHT = 3  # Metal holds the buffers of this many, so no fewer tiles save memory
+
+
+def token_logprobs(head: Callable[..., mx.array], hidden: mx.array, targets: mx.array) -> mx.array:
+    """``log_softmax(head(hidden))`` at each of ``targets``, a tile of tokens at a time.
+
+    If tiling might change the result, this warns once and runs ``head`` once, on all of ``hidden``.
+
+    Args:
+        head: An embedding, whose ``as_linear`` is used. Or a module, or a method of one, that maps
+            each token's hidden state to its logits.
+        hidden: Hidden states, (..., width).
+        targets: Token ids, (...). A negative one, such as -100, is ignored: it gives 0 and no
+            gradient. One beyond the vocabulary gives NaN.
+
+    Returns:
+        The log-probabilities in float32, in the shape of ``targets``.
+    """
+    _check_arguments(head, hidden, targets)
+    head = getattr(head, "as_linear", head)
+    logits = _whole_logits(head, hidden)  # never evaluated unless the head cannot be tiled
+    if targets.size == 0:
+        return mx.zeros(targets.shape)
+    try:
+        tiled, states = as_head(head, hidden, least_tile_tokens()), hidden
+    except NotPerToken as reason:
+        name = getattr(head, "__qualname__", type(head).__qualname__)
+        warn_if_large(logits, f"token_logprobs holds all the logits of {name}: {reason}.")
+        tiled, states = UNTILED, logits
+    counted = targets.flatten() >= 0
+    rows, ids = fill_ignored(states.reshape(targets.size, -1), targets.flatten(), counted)
+    tile = tile_tokens(tiled, len(rows), logits.shape[-1])
+    losses = in_tiles(partial(row_losses, tiled, _any_transform), tiled.weights, rows, ids, tile)
+    return mx.where(counted, -losses, 0).reshape(targets.shape)
 
 
 def least_tile_tokens() -> int:
     return GPU_TILE_TOKENS if device.gpu_backend() else CPU_TILE_TOKENS
+
+
+def tile_tokens(head: Head, tokens: int, vocabulary: int) -> int:
+    """How many of ``tokens`` to give ``head`` at once."""
+    if head is UNTILED:
+        return tokens
+    if not device.gpu_backend():
+        return default_tile(tokens, vocabulary, head.weights, CPU_TILE_TOKENS)
+    # Each tile of a trained head also writes a whole gradient, and adds it to a float32 sum.
+    trained = sum(array.size for array in arrays_in(head.weights.trainable_parameters()))
+    least = max(GPU_TILE_TOKENS, 4 * trained // vocabulary)
+    if tokens // least <= GPU_TILES_IN_FLIGHT:
+        return tokens
+    return default_tile(tokens, vocabulary, None, least)
+
+
+def in_tiles(
+    losses: Callable[..., mx.array], weights: Any, rows: mx.array, targets: mx.array, tile: int
+) -> mx.array:
+    """``losses(weights, rows, targets)``. If tiled, it runs again in the backward pass."""
+    if tile >= len(rows):
+        return losses(weights, rows, targets)
+    return recomputed(losses, weights, rows, targets, tile=tile)
+
+
+def row_losses(head: Head, loss: Loss, weights: Any, rows: mx.array, targets: mx.array) -> mx.array:
+    """The ``loss`` of each row's logits, or NaN if its target is not in the vocabulary."""
+    logits = head.logits(weights, rows)
+    in_range = (targets >= 0) & (targets.astype(mx.int64) < logits.shape[-1])
+    targets = mx.stop_gradient(mx.where(in_range, targets, 0))  # MLX would read outside the logits
+    return loss(logits, targets) * mx.where(in_range, 1.0, mx.nan)
 
 
 def fill_ignored(rows: mx.array, targets: mx.array, counted: mx.array) -> tuple[mx.array, mx.array]:
@@ -29,16 +101,79 @@ def fill_ignored(rows: mx.array, targets: mx.array, counted: mx.array) -> tuple[
 
 
 def cross_entropy(logits: mx.array, targets: mx.array) -> mx.array:
-    """Each row's cross-entropy in float32, or NaN if its target is not in the vocabulary."""
-    known = (targets >= 0) & (targets < logits.shape[-1])
-    targets = mx.where(known, targets, 0)  # MLX would read outside the logits
-    return _plain_cross_entropy(logits, targets) * mx.where(known, 1.0, mx.nan)
+    """Each row's cross-entropy in float32. On a GPU it has a gradient, but no jvp."""
+    return (mx.fast.cross_entropy if device.gpu_backend() else _unfused)(logits, targets)
 
 
-def _plain_cross_entropy(logits: mx.array, targets: mx.array) -> mx.array:
-    return nn.losses.cross_entropy(logits, targets).astype(mx.float32)
+def _any_transform(logits: mx.array, targets: mx.array) -> mx.array:
+    """``cross_entropy`` for the value and its gradient, and ordinary ops for all beyond them."""
+    if not device.gpu_backend():
+        return _unfused(logits, targets)
+    return with_vjp(cross_entropy, _fused_backward, logits, targets, plain=_unfused)
+
+
+def _unfused(logits: mx.array, targets: mx.array) -> mx.array:
+    logits = logits.astype(mx.float32)
+    return mx.logsumexp(logits, -1) - mx.take_along_axis(logits, targets[:, None], -1).squeeze(-1)
+
+
+def _fused_backward(logits: mx.array, targets: mx.array, d_losses: mx.array) -> Any:
+    """The GPU's kernel for the gradient, which has no derivatives of its own."""
+    fused, unfused = partial(_logits_gradient, cross_entropy), partial(_logits_gradient, _unfused)
+
+    def backward(logits: mx.array, targets: mx.array, d_losses: mx.array, d_out: mx.array) -> Any:
+        return vjp_of_floats(lambda args: unfused(*args), [logits, targets, d_losses], [d_out])[1]
+
+    d_logits = with_vjp(fused, backward, logits, targets, d_losses, plain=unfused)
+    return d_logits, mx.zeros_like(targets)
+
+
+def _logits_gradient(loss: Loss, logits: mx.array, targets: mx.array, d_losses: mx.array) -> Any:
+    _, [d_logits, _] = vjp_of_floats(lambda args: loss(*args), [logits, targets], [d_losses])
+    return d_logits
+
+
+def warn_if_large(logits: mx.array, message: str) -> None:
+    """Warn once that ``logits`` are held whole, unless they are too few to be tiled anyway."""
+    if logits.size >= 2 * least_tile_tokens() * logits.shape[-1]:
+        _warn_once(message)
 
 
 @cache
-def warn_once(message: str) -> None:
+def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+
+def _whole_logits(head: Callable[..., mx.array], hidden: mx.array) -> mx.array:
+    try:
+        logits = head(hidden)
+    except ValueError as error:
+        raise ValueError(
+            f"Expected hidden states that head accepts, received shape {hidden.shape}: {error}"
+        ) from error
+    if not isinstance(logits, mx.array):
+        raise TypeError(f"Expected head to return an mx.array, received {type(logits).__name__}.")
+    if logits.ndim != hidden.ndim or logits.shape[:-1] != hidden.shape[:-1]:
+        raise ValueError(
+            f"Expected head to return a row of logits for each row of {hidden.shape}, "
+            f"received shape {logits.shape}."
+        )
+    return logits
+
+
+def _check_arguments(head: Any, hidden: Any, targets: Any) -> None:
+    if not callable(head):
+        raise TypeError(f"Expected head to be a module, received {type(head).__name__}.")
+    for name, value in {"hidden": hidden, "targets": targets}.items():
+        if not isinstance(value, mx.array):
+            raise TypeError(f"Expected {name} to be an mx.array, received {type(value).__name__}.")
+    if hidden.ndim == 0 or not is_floating(hidden):
+        raise ValueError(
+            "Expected hidden to be floating, of shape (..., width), "
+            f"received {hidden.dtype} of shape {hidden.shape}."
+        )
+    if targets.shape != hidden.shape[:-1] or not mx.issubdtype(targets.dtype, mx.integer):
+        raise ValueError(
+            f"Expected targets to be integer token ids of shape {hidden.shape[:-1]}, "
+            f"received {targets.dtype} of shape {targets.shape}."
+        )

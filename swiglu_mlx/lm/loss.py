@@ -1,17 +1,32 @@
 """The language-model loss, with the logits of only one tile of tokens alive at a time."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..core.recompute import default_tile, recomputed, weighted_sum
+from ..backend.trees import arrays_in
+from ..core.recompute import weighted_sum
 from ..proof.per_token import NotPerToken
-from .head import Head, find_head, run_recording
-from .logprobs import cross_entropy, fill_ignored, least_tile_tokens, warn_once
+from .head import UNTILED, Head, find_head, run_recording
+from .logprobs import (
+    cross_entropy,
+    fill_ignored,
+    in_tiles,
+    least_tile_tokens,
+    row_losses,
+    tile_tokens,
+    warn_if_large,
+)
 
 Lengths = mx.array | Sequence[Sequence[int]] | None
+
+# The largest weight of a token inside a tile, as a loss scale of 65,536 gives at 2,048 tokens.
+# Float16 then keeps probabilities down to 1e-9, and has room for the head to amplify 2,000 times.
+TILE_WEIGHT = 32
+_REMEDY = "To tile it, pass its head and hidden states to token_logprobs(head, hidden, targets)."
 
 
 def lm_loss(
@@ -75,38 +90,44 @@ def weighted_loss(
         rows = mx.take(rows, positions.flatten(), axis=0)
     weights = mx.stop_gradient(weights.flatten().astype(mx.float32))
     rows, targets = fill_ignored(rows, targets.flatten(), weights != 0)
-    if head is None:
-        return (weights * cross_entropy(rows, targets)).sum()
-
-    def losses(head_weights: Any, rows: mx.array, targets: mx.array) -> mx.array:
-        return cross_entropy(head.logits(head_weights, rows), targets)
-
-    tile = default_tile(len(rows), logits.shape[-1], head.weights, least_tile_tokens())
-    if tile >= len(rows):
-        return (weights * losses(head.weights, rows, targets)).sum()
-    # A loss scale must reach float16 gradients before they are rounded.
-    if model.training and rows.dtype != mx.float16:
-        return weighted_sum(losses, head.weights, rows, targets, weights=weights, tile=tile)
-    return (weights * recomputed(losses, head.weights, rows, targets, tile=tile)).sum()
+    losses = partial(row_losses, head, cross_entropy)
+    tile = tile_tokens(head, len(rows), logits.shape[-1])
+    if tile >= len(rows) or not model.training or _trains_in_float16(head):
+        return (weights * in_tiles(losses, head.weights, rows, targets, tile)).sum()
+    # Each tile's gradient is taken at once, so nothing runs twice. The caller's loss scale then
+    # comes too late to save float16 from underflow, so the tiles have their own.
+    scale = _tile_scale(weights)
+    total = weighted_sum(losses, head.weights, rows, targets, weights=scale * weights, tile=tile)
+    return total / scale
 
 
-def _split(
-    model: nn.Module, trunk_results: list[Any], logits: mx.array
-) -> tuple[Head | None, mx.array]:
-    """The model's head and its hidden states, or else None and the logits."""
-    tile = least_tile_tokens()
+def _trains_in_float16(head: Head) -> bool:
+    """Such a weight's gradient sums many rows, and could overflow at the tiles' own scale."""
+    trained = arrays_in(head.weights.trainable_parameters())
+    return any(array.dtype == mx.float16 for array in trained)
+
+
+def _tile_scale(weights: mx.array) -> mx.array:
+    """A power of two, which rounds nothing, that takes the largest weight near ``TILE_WEIGHT``."""
+    largest = mx.abs(weights).max()
+    exponent = mx.ceil(mx.log2(mx.where(largest > 0, largest, 1)))
+    return TILE_WEIGHT / 2**exponent
+
+
+def _split(model: nn.Module, trunk_results: list[Any], logits: mx.array) -> tuple[Head, mx.array]:
+    """The model's head and its hidden states, or else ``UNTILED`` and the logits."""
     try:
         match trunk_results:
             case [mx.array() as hidden] if hidden.shape[:-1] == logits.shape[:-1]:
-                return find_head(model, hidden, tile), hidden
+                return find_head(model, hidden, least_tile_tokens()), hidden
         raise NotPerToken("no submodule runs model.layers once and returns the hidden states")
     except NotPerToken as reason:
-        if logits[..., 0].size >= 2 * tile:  # a smaller batch loses little
-            warn_once(
-                f"lm_loss holds all the logits of {type(model).__module__}.{type(model).__name__}, "
-                f"as mlx-lm does. Its output head cannot be tiled: {reason}. {_REMEDY}"
-            )
-        return None, logits
+        warn_if_large(
+            logits,
+            f"lm_loss holds all the logits of {type(model).__module__}.{type(model).__name__}, "
+            f"as mlx-lm does. Its output head cannot be tiled: {reason}. {_REMEDY}",
+        )
+        return UNTILED, logits
 
 
 def _check_logits(model: nn.Module, logits: Any, ids: mx.array) -> None:
@@ -115,6 +136,3 @@ def _check_logits(model: nn.Module, logits: Any, ids: mx.array) -> None:
         raise TypeError(f"{expected}, received {type(logits).__name__}. {_REMEDY}")
     if logits.shape[:-1] != ids.shape:
         raise ValueError(f"{expected} of {ids.shape}, received shape {logits.shape}. {_REMEDY}")
-
-
-_REMEDY = "Compute its hidden states yourself, and call token_logprobs(head, hidden, targets)."

@@ -1,4 +1,7 @@
+import re
 import warnings
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -6,20 +9,16 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.trainer import default_loss
 
+from swiglu_mlx import patch
 from swiglu_mlx.cli.measure import peak_bytes, relative_error
-from swiglu_mlx.lm import logprobs, loss
-from swiglu_mlx.lm.loss import lm_loss
+from swiglu_mlx.lm import loss
+from swiglu_mlx.lm.checkpointing import checkpointing
+from swiglu_mlx.lm.loss import lm_loss, weighted_loss
+from tests.lm.tiles import small_tiles  # noqa: F401
 from tests.support.compare import assert_close
 from tests.support.tiny_models import VOCABULARY, adapted, batch, build
 
 pytestmark = pytest.mark.filterwarnings("error:lm_loss")  # a fallback would prove nothing
-
-
-@pytest.fixture(autouse=True)
-def small_tiles(monkeypatch):
-    monkeypatch.setattr(logprobs, "CPU_TILE_TOKENS", 8)
-    monkeypatch.setattr(logprobs, "GPU_TILE_TOKENS", 8)
-    logprobs.warn_once.cache_clear()
 
 
 def step(model, fn, data):
@@ -27,7 +26,7 @@ def step(model, fn, data):
 
 
 def assert_matches_stock(model, tolerance=2e-5):
-    data = batch(length=23)  # two tiles even with a trained head, and a shorter last one
+    data = batch(length=23)  # two tiles, and a shorter last one
     steps = (step(model, fn, data) for fn in (lm_loss, default_loss))
     assert_close(*steps, tolerance, allow_zeros=True)  # Custom has parts that a head may not use
 
@@ -120,11 +119,11 @@ def test_compiled_steps_follow_the_weights_and_the_batch():
 @pytest.mark.parametrize("training", [True, False])
 def test_the_logits_are_never_all_alive(training):
     model = Custom(vocabulary=4096).train(training)
-    data = batch(4, 256, 4096)
+    data = batch(4, 128, 4096)
     mx.eval(model.state, data)
-    logits = 4 * 256 * 4096 * 4
-    assert peak_bytes(lambda: step(model, default_loss, data)) > 2 * logits
-    assert peak_bytes(lambda: step(model, lm_loss, data)) < logits / 2
+    logits = 4 * 128 * 4096 * 4
+    assert peak_bytes(lambda: step(model, default_loss, data), drained=True) >= logits
+    assert peak_bytes(lambda: step(model, lm_loss, data), drained=True) < logits / 2
 
 
 def test_tiles_see_only_the_weights_of_the_head(monkeypatch):
@@ -168,7 +167,7 @@ OUTSIDE = mx.array([2.0] * VOCABULARY)
 UNSAFE = {
     "running sum": lambda self, h, _: self.head(mx.cumsum(h, axis=1)),
     "batch maximum": lambda self, h, _: self.head(mx.minimum(h, 100 * h.max())),
-    "batch mean": lambda self, h, _: self.head(h - h.mean(0, keepdims=True)),
+    "batch mean": lambda self, h, _: self.head(h + h.mean(0, keepdims=True)),
     "reversed": lambda self, h, _: self.head(h[:, ::-1]),
     "softmax over tokens": lambda self, h, _: self.head(h * mx.softmax(h.sum(-1), -1)[..., None]),
     "position": lambda self, h, _: self.head(h + mx.arange(h.shape[1])[:, None]),
@@ -216,7 +215,8 @@ def test_a_model_with_no_trunk_warns_once():
         warnings.simplefilter("always")
         assert_matches_stock(model)
         assert_matches_stock(model)
-    assert ["no submodule" in str(warning.message) for warning in caught] == [True]
+    assert len(caught) == 1
+    assert re.search("no submodule.*token_logprobs", str(caught[0].message))
 
 
 def test_bad_shapes_are_refused():
@@ -227,12 +227,54 @@ def test_bad_shapes_are_refused():
         lm_loss(model, ids.astype(mx.float32), lengths)
 
 
-def test_loss_scaling_saves_float16_gradients_from_underflow():
-    model, data = Custom(vocabulary=40_000), batch(length=256)
+def float16_errors(model, data, loss_scale):
+    """How far our gradients, and stock's, are from those in float32."""
+
+    def gradients(fn):
+        return step(model, lambda *args: loss_scale * fn(*args)[0], data)[1]
+
     model.set_dtype(mx.float16)
-    found = step(model, lambda *args: 1024 * lm_loss(*args)[0], data)[1]
-    stock = step(model, lambda *args: 1024 * default_loss(*args)[0], data)[1]
-    assert relative_error(found["trunk"], stock["trunk"]) < 2e-3
+    ours, stock = gradients(lm_loss), gradients(default_loss)
+    model.set_dtype(mx.float32)
+    exact = gradients(default_loss)
+    return relative_error(ours, exact), relative_error(stock, exact)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_loss_scaling_saves_float16_gradients_from_underflow(trained):
+    model, (ids, lengths) = Custom(), batch(length=23)
+    model.head.bias[0] = 13  # so sure of token 0 that the other logits' gradients are near 1e-8
+    if not trained:
+        model.head.freeze()
+    ours, _ = float16_errors(model, (0 * ids, lengths), loss_scale=4096)
+    _, unscaled_stock = float16_errors(model, (0 * ids, lengths), loss_scale=1)
+    assert ours < 0.01
+    assert unscaled_stock > 0.05
+
+
+@pytest.mark.parametrize("large", ["head", "hidden states"])
+def test_float16_gradients_do_not_overflow_where_stock_does_not(large):
+    model, (ids, lengths) = Custom(), batch(length=23)
+    if large == "head":
+        model.head.weight = 2000 * model.head.weight
+        model.head.freeze()
+    else:  # every row then adds much to the gradient of one target's weights
+        model.trunk.layers[0].bias += 300
+        ids = 0 * ids
+    ours, stock = float16_errors(model, (ids, lengths), loss_scale=1)
+    assert ours < max(2e-3, 1.5 * stock)
+
+
+@pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16])
+def test_a_frozen_head_runs_once_on_each_row(monkeypatch, dtype):
+    model, rows, row_losses = Custom(), [], loss.row_losses
+    model.head.freeze().set_dtype(dtype)
+    model.trunk.set_dtype(dtype)
+    monkeypatch.setattr(
+        loss, "row_losses", lambda *args: rows.append(len(args[-1])) or row_losses(*args)
+    )
+    step(model, lm_loss, batch(length=23))
+    assert rows == [24, 24, 21]
 
 
 def test_jvp_matches_stock():
@@ -243,7 +285,8 @@ def test_jvp_matches_stock():
             lambda t: fn(model.update({"gain": t}), *data)[0], [mx.array(2.0)], [mx.array(1.0)]
         )
 
-    assert_close(slope(lm_loss), slope(default_loss))
+    with mx.stream(mx.cpu):  # a GPU's cross-entropy has no jvp, here as in stock
+        assert_close(slope(lm_loss), slope(default_loss))
 
 
 def test_a_number_that_the_head_captures_keeps_its_gradient():
@@ -256,3 +299,152 @@ def test_a_number_that_the_head_captures_keeps_its_gradient():
     with pytest.warns(match="not in the model's state"):
         found = mx.grad(scaled)(mx.array(2.0), lm_loss)
     assert_close([found], [mx.grad(scaled)(mx.array(2.0), default_loss)])
+
+
+def untiled(self, hidden, _):
+    return self.head(hidden + 0 * mx.arange(hidden.shape[1])[:, None].astype(hidden.dtype))
+
+
+each_route = pytest.mark.parametrize(
+    ("options", "length", "training"),
+    [({}, 23, True), ({}, 23, False), ({}, 5, True), ({"finish": untiled}, 5, True)],
+    ids=["tiled", "eval mode", "one tile", "whole logits"],
+)
+
+
+@each_route
+def test_nothing_to_predict_gives_zeros(options, length, training):
+    model, (ids, _) = Custom(**options).train(training), batch(length=length)
+    model.head.weight *= 1e38  # whose logits overflow
+    model.trunk.layers[0].bias += 100
+    result = step(model, lm_loss, (ids, [[600, length]]))
+    assert [path for path, array in tree_flatten(result) if array.any()] == []
+
+
+@each_route
+def test_logits_that_overflow_where_nothing_counts_are_harmless(options, length, training):
+    model, (ids, lengths) = Custom(**options).train(training), batch(length=length)
+    padding = mx.arange(length + 1) > lengths[:, 1:]
+    data = mx.where(padding, 0, mx.maximum(ids, 1)), lengths
+    model.head.weight *= 20
+    model.head.bias[0] = -mx.inf  # a head may rule the padding token out
+    model.set_dtype(mx.float16)
+    expected = step(model, lm_loss, data)
+    model.trunk.embedding.weight[0] = 30_000
+    assert mx.isinf(model(data[0])[..., 1:]).any()
+    assert_close(step(model, lm_loss, data), expected, 1e-3, allow_zeros=True)
+
+
+@pytest.mark.parametrize("lengths", [mx.array([[3, 20]]), [[3, 20]], [(3, 20)] * 3, None])
+def test_every_form_of_lengths(lengths):
+    model, (ids, _) = Custom(), batch(length=23)
+    each_row = mx.array([[1, 23] if lengths is None else [3, 20]] * 3)
+    found = step(model, lm_loss, [ids] if lengths is None else [ids, lengths])
+    assert_close(found, step(model, default_loss, (ids, each_row)), allow_zeros=True)
+
+
+def test_a_counted_target_outside_the_vocabulary_gives_nan():
+    model, (ids, _) = Custom(), batch(length=23)
+    ids[:, -1] = VOCABULARY
+    assert mx.isnan(lm_loss(model, ids)[0])
+    assert mx.isfinite(lm_loss(model, ids, [[1, 22]])[0])
+
+
+@each_route
+def test_the_head_may_run_at_chosen_positions(options, length, training):
+    model, (ids, _) = Custom(**options).train(training), batch(length=length - 1)
+    positions = mx.random.randint(0, ids.size, (2 * length,))
+    targets = mx.random.randint(0, VOCABULARY, positions.shape)
+    weights = mx.maximum(mx.random.normal(positions.shape), 0)
+
+    def plain(model, ids, targets, weights, positions):
+        logits = model(ids).flatten(0, 1)[positions]
+        return (weights * nn.losses.cross_entropy(logits, targets)).sum()
+
+    data = ids, targets, weights, positions
+    assert_close(step(model, weighted_loss, data), step(model, plain, data), allow_zeros=True)
+
+
+def note_call(module, x):
+    """Update a module's state in each way that models do."""
+    module.calls = getattr(module, "calls", 0) + 1
+    module.mean = 0.9 * module.get("mean", 0) + 0.1 * mx.stop_gradient(x).mean()
+    module.history = [*module.get("history", []), x.shape]
+    module.penalty = mx.square(x).mean()
+    module.pop("until_first_call", None)
+    return x
+
+
+class NotingBlock(nn.Linear):
+    def __call__(self, x):
+        return note_call(self, super().__call__(x))
+
+
+class NotingTrunk(Trunk):
+    def __call__(self, ids):
+        return note_call(self, super().__call__(ids))
+
+
+@pytest.mark.parametrize("place", ["block", "trunk", "root"])
+def test_a_model_updates_its_own_state_exactly_once(place):
+    def run(fn):
+        mx.random.seed(0)
+        model = owner = Custom()
+        if place == "block":
+            model.trunk.layers[0] = owner = NotingBlock(8, 8)
+        elif place == "trunk":
+            model.trunk = owner = NotingTrunk(VOCABULARY)
+        else:
+            model.finish = lambda self, hidden, _: self.head(note_call(self, hidden))
+        owner.until_first_call = []
+        owner.freeze(keys=["mean", "penalty"], recurse=False)
+        for _ in range(2):
+            result = step(model, lambda *args: fn(*args)[0] + owner.penalty, batch(length=23))
+        return (result, owner.mean), (owner.calls, owner.history, set(owner), set(vars(owner)))
+
+    with pytest.warns(match="not be safe to repeat") if place == "root" else nullcontext():
+        arrays, rest = run(lm_loss)
+    expected_arrays, expected_rest = run(default_loss)
+    assert_close(arrays, expected_arrays, allow_zeros=True)
+    assert rest == expected_rest
+
+
+def test_the_live_model_is_untouched_while_it_runs():
+    model, seen = Custom(), []
+    before = type(model.trunk), dict(vars(model.trunk))
+
+    class Watching(nn.Module):
+        def __call__(self, x):
+            seen.append((type(model.trunk), dict(vars(model.trunk))))
+            return x
+
+    model.trunk.layers[0] = Watching()
+    lm_loss(model, *batch())
+    assert seen == [before]
+
+
+def test_checkpointed_blocks_still_run_again():
+    model, calls = Custom(), []
+
+    class Block(nn.Linear):
+        def __call__(self, x):
+            calls.append(x.shape)
+            return super().__call__(x)
+
+    model.trunk.layers[0] = Block(8, 8)
+    with checkpointing(model.layers):
+        step(model, lm_loss, batch())
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_patched_model_is_tiled(tied):
+    model = adapted(build(tie_word_embeddings=tied), keys=["lm_head", "mlp.up_proj"])
+    patch(model)
+    assert_matches_stock(model)
+
+
+def test_a_model_that_returns_no_array_is_pointed_to_token_logprobs():
+    model = Custom(lambda self, hidden, _: SimpleNamespace(logits=self.head(hidden)))
+    with pytest.raises(TypeError, match=r"received SimpleNamespace.*token_logprobs"):
+        lm_loss(model, *batch())
