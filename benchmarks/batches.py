@@ -1,6 +1,7 @@
 """Batches as mlx-lm's trainer makes them, from nothing but the lengths of their rows."""
 
 import json
+import math
 from pathlib import Path
 
 import mlx.core as mx
@@ -19,12 +20,16 @@ def even_rows(count: int, tokens: int) -> list[Row]:
     return [(1, tokens + 1)] * count
 
 
+def padded_width(last_position: int) -> int:
+    return 1 + math.ceil(last_position / PAD_TO) * PAD_TO
+
+
 def batches(rows: list[Row], size: int, vocabulary: int = 1) -> list[Batch]:
-    """Consecutive rows together, filled with random tokens."""
+    """Consecutive rows together, filled with random tokens, and padded as little as mlx-lm may."""
     made = []
     for start in range(0, len(rows) - size + 1, size):
         spans = [[first, length - 1] for first, length in rows[start : start + size]]
-        width = 1 + -(-max(last for _, last in spans) // PAD_TO) * PAD_TO
+        width = padded_width(max(last for _, last in spans))
         tokens = mx.random.randint(0, vocabulary, (size, width), key=mx.random.key(start))
         made.append((tokens, mx.array(spans)))
     mx.eval(made)

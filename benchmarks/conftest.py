@@ -6,6 +6,7 @@ import mlx.core as mx
 import pytest
 
 from swiglu_mlx.backend import device
+from swiglu_mlx.cli.measure import peak_bytes
 
 
 def pytest_addoption(parser):
@@ -19,29 +20,35 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
-def pytest_benchmark_update_machine_info(config, machine_info):
+def pytest_benchmark_update_machine_info(machine_info):
     machine_info["mlx"] = {
         "version": mx.__version__,
         "device": mx.device_info()["device_name"] if device.gpu_backend() else "CPU",
         "blas": device.describe_blas(),
         "settings": [f"{k}={v}" for k, v in os.environ.items() if k.startswith("OPENBLAS_")],
-        "command": "pytest benchmarks" + " --full" * config.getoption("--full"),
     }
 
 
 @pytest.fixture
 def record(benchmark, request):
-    """``record(run, **facts)`` times ``run()`` and files the facts for the report."""
-    budget = 0.8 if request.config.getoption("--full") else 0.1  # seconds per benchmark
+    """``record(run, table, row, who, **facts)`` times ``run()``, and files a cell of the report.
 
-    def record(run, once=False, **facts):
-        benchmark.extra_info.update(facts)
-        rounds = 1
-        if not once:
-            if "peak" not in facts:  # else it has run, and compiled, already
-                run()
-            rounds = min(2000, math.ceil(budget / timeit.timeit(run, number=1)))
-        benchmark.pedantic(run, rounds=rounds)
+    ``row`` holds the labels of the cell's row. ``run`` is called once beforehand, unless
+    ``warm_up`` is another function to call, or False. The peak is filed too, unless it is given.
+    """
+    budget = 1.0 if request.config.getoption("--full") else 0.1  # seconds, to fill with rounds
 
+    def record(run, table, row, who="ours", *, warm_up=None, rounds=None, **facts):
+        if warm_up is not False:
+            (warm_up or run)()
+        rounds = rounds or min(2000, math.ceil(budget / timeit.timeit(run, number=1)))
+        benchmark.group = f"{table}: {', '.join(map(str, row.values()))}"
+        peak = peak_bytes(lambda: benchmark.pedantic(run, rounds=rounds))
+        # A list, as the file's keys get sorted.
+        benchmark.extra_info.update(
+            {"table": table, "row": list(row.items()), "who": who, "peak": peak, **facts}
+        )
+
+    mx.random.seed(0)
     yield record
     mx.clear_cache()

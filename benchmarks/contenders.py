@@ -1,45 +1,146 @@
-"""Each contender's training step for a whole model: ``(batch, lengths) -> (loss, gradients)``."""
+"""Each contender's training step for a whole model: ``(batch, lengths) -> (loss, gradients)``.
 
+A contender is a context manager of the model, and of whether to checkpoint its blocks.
+"""
+
+import importlib.util
+import io
+import math
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from functools import partial
+from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_map
 from mlx_lm.tuner import trainer
 
 import swiglu_mlx
+from benchmarks.batches import padded_width
 from swiglu_mlx.lm.checkpointing import checkpointing
 
 Step = Callable[[mx.array, mx.array], Any]
+UNSLOTH = importlib.util.find_spec("unsloth_zoo")
 
 
-def compiled_step(model: nn.Module, loss: Callable[..., Any]) -> Step:
+def compiled(model: nn.Module, fn: Callable[..., Any]) -> Callable[..., Any]:
+    state = [model.state, mx.random.state]
+    return mx.compile(fn, inputs=state, outputs=state)
+
+
+def compiled_step(model: nn.Module, loss: Callable[..., Any]) -> Callable[..., Any]:
     """As mlx-lm's trainer compiles it, less the optimizer."""
-    state, value_and_grad = [model.state, mx.random.state], nn.value_and_grad(model, loss)
-    return mx.compile(lambda *batch: value_and_grad(model, *batch), inputs=state, outputs=state)
+    return compiled(model, partial(nn.value_and_grad(model, loss), model))
+
+
+@contextmanager
+def stock_checkpointing(model: nn.Module, checkpoint: bool) -> Iterator[None]:
+    block = type(model.layers[0])
+    with mock.patch.object(block, "__call__", block.__call__):  # mlx-lm replaces it for good
+        if checkpoint:
+            trainer.grad_checkpoint(model.layers[0])
+        yield
 
 
 @contextmanager
 def stock(model: nn.Module, checkpoint: bool) -> Iterator[Step]:
-    block = type(model.layers[0])
-    call = block.__call__
-    if checkpoint:
-        trainer.grad_checkpoint(model.layers[0])
-    try:
+    with stock_checkpointing(model, checkpoint):
         yield compiled_step(model, trainer.default_loss)
-    finally:
-        block.__call__ = call  # mlx-lm rewrites the class for good
 
 
 @contextmanager
-def ours(model: nn.Module, checkpoint: bool) -> Iterator[Step]:
-    swiglu_mlx.patch(model, recompute=checkpoint)
-    if hasattr(swiglu_mlx, "lm_value_and_grad"):
-        yield swiglu_mlx.lm_value_and_grad(model, checkpoint=checkpoint)
-    else:
-        with checkpointing(model.layers if checkpoint else []):
-            yield compiled_step(model, swiglu_mlx.lm_loss)
+def stock_by_row(model: nn.Module, checkpoint: bool) -> Iterator[Step]:
+    """What ``--batch-size 1 --grad-accumulation-steps N`` runs for a batch of N rows."""
+    value_and_grad = nn.value_and_grad(model, trainer.default_loss)
+
+    @partial(compiled, model)
+    def accumulate(row: mx.array, span: mx.array, sums: Any) -> Any:
+        loss, grads = value_and_grad(model, row, span)
+        return loss, grads if sums is None else tree_map(mx.add, grads, sums)
+
+    def step(batch: mx.array, lengths: mx.array) -> Any:
+        sums = None
+        for i, (_, last) in enumerate(lengths.tolist()):
+            loss, sums = accumulate(
+                batch[i : i + 1, : padded_width(last)], lengths[i : i + 1], sums
+            )
+            mx.eval(loss, sums, model.state)
+        return loss, sums
+
+    with stock_checkpointing(model, checkpoint):
+        yield step
 
 
-CONTENDERS = {"mlx-lm": stock, "ours": ours}
+@contextmanager
+def unsloth(model: nn.Module, checkpoint: bool) -> Iterator[Step]:
+    """Unsloth's chunked loss and its checkpointing, in mlx-lm's compiled step."""
+    utils = _unsloth_utils()
+    with redirect_stdout(io.StringIO()):
+        value_and_grad = compiled_step(model, utils.make_cce_loss_fn(model))
+
+    def step(batch: mx.array, lengths: mx.array) -> Any:
+        ends_after = lengths + mx.array([0, 1])
+        return value_and_grad(batch, ends_after, None, _unsloth_positions(batch, lengths))
+
+    with mock.patch.object(mx.random, "bernoulli", mx.random.bernoulli):  # which it replaces
+        if checkpoint:
+            utils.apply_gradient_checkpointing(model)
+        try:
+            yield step
+        finally:
+            utils.remove_gradient_checkpointing(model)
+
+
+def _unsloth_utils() -> ModuleType:
+    # The package's own __init__ wants a Mac or a GPU. Its mlx subpackage works without it.
+    sys.modules.setdefault("unsloth_zoo", importlib.util.module_from_spec(UNSLOTH))
+    return importlib.import_module("unsloth_zoo.mlx.utils")
+
+
+def _unsloth_positions(batch: mx.array, lengths: mx.array) -> mx.array | None:
+    """Its trainer gives the head only the counted positions, in 256s, if that halves the work."""
+    width = batch.shape[1] - 1
+    counted = [
+        row * width + position - 1
+        for row, (first, last) in enumerate(lengths.tolist())
+        for position in range(first, last + 1)
+    ]
+    capacity = 256 * math.ceil(len(counted) / 256)
+    if 2 * capacity > len(batch) * width:
+        return None
+    return mx.array(counted + [-1] * (capacity - len(counted)))
+
+
+@contextmanager
+def ours(model: nn.Module, checkpoint: bool, recompute: bool = False) -> Iterator[Step]:
+    """What ``swiglu-mlx lora`` runs."""
+    swiglu_mlx.patch(model, recompute=recompute or checkpoint, strict=True)
+    yield swiglu_mlx.lm_value_and_grad(model, checkpoint=checkpoint)
+
+
+@contextmanager
+def ours_in_part(
+    model: nn.Module, checkpoint: bool, projections: bool = False, head: bool = False
+) -> Iterator[Step]:
+    """mlx-lm's step on the whole batch, with our MLPs and perhaps more."""
+    for module in [model] if projections else [block.mlp for block in model.layers]:
+        swiglu_mlx.patch(module, recompute=checkpoint, strict=True)
+    with checkpointing(model.layers if checkpoint else []):
+        yield compiled_step(model, swiglu_mlx.lm_loss if head else trainer.default_loss)
+
+
+CONTENDERS = {
+    "mlx-lm": stock,
+    "mlx-lm-by-row": stock_by_row,
+    **({"unsloth": unsloth} if UNSLOTH else {}),
+    "mlps": ours_in_part,
+    "projections": partial(ours_in_part, projections=True),
+    "head": partial(ours_in_part, projections=True, head=True),
+    "ours": ours,
+    "recompute": partial(ours, recompute=True),
+}
+PEERS = [who for who in ("mlx-lm", "mlx-lm-by-row", "unsloth") if who in CONTENDERS]

@@ -1,4 +1,4 @@
-"""The work of ``workloads`` in PyTorch, Liger and NumPy, on the same weights."""
+"""The same work in PyTorch, Liger and NumPy."""
 
 from typing import Any
 
@@ -8,26 +8,37 @@ import pytest
 import torch
 from mlx.utils import tree_flatten
 
+from benchmarks.models import ADAPTED_BLOCKS, RANK, SCALE, Architecture
 from benchmarks.workloads import Case, Step, build_layer
 from reference import numpy_mlp, torch_mlp
 from swiglu_mlx.backend import device
 
 
-def torch_step(who: str, case: Case, compiled: bool, training: bool) -> tuple[Step, int]:
-    """A step that waits for its result, and the bytes of activations that autograd holds."""
-    where = {"metal": "mps", "cuda": "cuda", None: "cpu"}[device.gpu_backend()]
+def _torch_device() -> str | None:
+    """PyTorch's name for MLX's device, or None if it cannot use it, as on a virtual Mac."""
+    name = {"metal": "mps", "cuda": "cuda", None: "cpu"}[device.gpu_backend()]
+    return name if getattr(torch, name).is_available() else None
+
+
+TORCH_DEVICE = _torch_device()
+
+
+def torch_step(who: str, case: Case, compiled: bool, training: bool) -> Step:
+    """A step of one layer, on the weights of ``workloads``, that waits for its result."""
     dtype = getattr(torch, case.dtype)
     params, trainable = _parameters(case)
     tensors = {
         name: torch.tensor(value, dtype=torch.float32 if "lora" in name else dtype)
         for name, value in params.items()
     }
-    module = torch_mlp.GatedMLP(tensors, trainable=trainable).to(where)
+    module = torch_mlp.GatedMLP(tensors, trainable=trainable).to(TORCH_DEVICE)
     if who == "liger":
         module.activation = pytest.importorskip(
             "liger_kernel.ops.swiglu"
         ).LigerSiLUMulFunction.apply
-    x, d_out = (torch.randn(case.tokens, case.dims, dtype=dtype, device=where) for _ in range(2))
+    x, d_out = (
+        torch.randn(case.tokens, case.dims, dtype=dtype, device=TORCH_DEVICE) for _ in range(2)
+    )
     wanted = [x.requires_grad_(training), *(p for p in module.parameters() if p.requires_grad)]
     torch.compiler.reset()
     forward = torch.compile(module) if compiled else module
@@ -37,19 +48,43 @@ def torch_step(who: str, case: Case, compiled: bool, training: bool) -> tuple[St
             out = forward(x)
         if training:
             torch.autograd.grad((out * d_out).sum(), wanted)
-        getattr(torch, where).synchronize()
+        getattr(torch, TORCH_DEVICE).synchronize()
 
-    held: dict[int, int] = {}
+    return step
 
-    def note(tensor: torch.Tensor) -> torch.Tensor:
-        held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        forward(x)
-    for param in module.parameters():
-        held.pop(param.untyped_storage().data_ptr(), None)
-    return step, sum(held.values())
+class TorchLoRA(torch.nn.Module):
+    """As mlx-lm's: float32 adapters on a frozen base."""
+
+    def __init__(self, base: torch.nn.Linear) -> None:
+        super().__init__()
+        self.base = base
+        self.a = torch.nn.Parameter(torch.randn(base.in_features, RANK) / base.in_features**0.5)
+        self.b = torch.nn.Parameter(torch.zeros(RANK, base.out_features))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.base(x) + (SCALE * (x.float() @ self.a) @ self.b).to(x.dtype)
+
+
+def torch_model_step(llama: Architecture, dtype: str, rows: int, tokens: int) -> Step:
+    """An eager LoRA step of transformers' Llama, with mlx-lm's default adapters."""
+    import transformers
+
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**llama.config()))
+    model.to(getattr(torch, dtype)).requires_grad_(False)
+    for block in model.model.layers[-ADAPTED_BLOCKS:]:
+        for name, module in list(block.named_modules()):
+            if isinstance(module, torch.nn.Linear):
+                block.set_submodule(name, TorchLoRA(module))
+    model.to(TORCH_DEVICE)
+    ids = torch.randint(llama.vocab_size, (rows, tokens), device=TORCH_DEVICE)
+    adapters = [param for param in model.parameters() if param.requires_grad]
+
+    def step() -> None:
+        torch.autograd.grad(model(ids, labels=ids, use_cache=False).loss, adapters)
+        getattr(torch, TORCH_DEVICE).synchronize()
+
+    return step
 
 
 def numpy_step(case: Case, training: bool) -> Step:

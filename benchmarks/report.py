@@ -1,198 +1,156 @@
-"""Turn a benchmark run into docs/results.md and its two plots.
+"""Turn benchmark runs into docs/results.md, docs/memory.md and docs/memory.png.
 
-python -m benchmarks.report run.json
+A later file replaces the same cells of an earlier one. If the files leave out any cell of
+`pytest benchmarks --full`, the results are printed, and docs/ is left as it is.
 """
 
 import argparse
 import json
+import subprocess
+import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from benchmarks import plots
-from benchmarks.workloads import Case
+from benchmarks.tables import ESTIMATED, FIT_COLUMNS, MEASURED, SUBJECT, Cell, Column, Table
 
-Record = dict[str, Any]
-Row = dict[str, str]
-FORMS = ("eager", "compiled")
+ROOT = Path(__file__).parent.parent
 
+INTRODUCTION = """\
+# Benchmark results
 
-def grouped(records: Iterable[Record], *keys: str) -> dict[tuple[Any, ...], dict[Any, Record]]:
-    """For each value of ``keys``, the records by contender, and by contender and form."""
-    groups: dict[tuple[Any, ...], dict[Any, Record]] = defaultdict(dict)
-    for record in records:
-        group = groups[tuple(record[key] for key in keys)]
-        who = record.get("who")
-        group[who, record.get("form")] = record
-        group[who] = min(group.get(who, record), record, key=lambda r: r["seconds"])
-    return groups
+`pytest benchmarks --full --benchmark-json run.json` gives these figures, and
+`python -m benchmarks.report run.json` writes this page. [Benchmarks](benchmarks.md) has the method.
+"Ours" is swiglu-mlx in the default mode. A peak leaves out the weights unless it says otherwise."""
 
+ABOUT_ESTIMATES = """\
+## Estimated for Metal
 
-def ms(record: Record | None) -> str:
-    if record is None:
-        return "-"
-    value = record["seconds"] * 1e3
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+**Nothing in this part was run on a GPU.** Each step's graph is traced at full size and replayed
+under [MLX's rules for Metal](benchmarks.md#the-metal-estimate). Bytes moved, FLOPs and kernel
+launches are counts, not times. [Will it fit?](memory.md) adds the weights."""
 
+CPU_CAVEAT = """\
+On this CPU, MLX's half-precision and quantized matmuls are very slow, and ours avoids them. That
+explains every large speed-up outside float32, and does not carry over to Metal."""
 
-def mib(size: float) -> str:
-    return f"{size / 2**20:,.0f}" if size >= 100 * 2**20 else f"{size / 2**20:.3g}"
+ABOUT_FIT = """\
+# Will it fit?
 
+The memory of a LoRA run on Metal, in GiB, with the weights, the adapters and Adam's state included.
+These are [estimates](benchmarks.md#the-metal-estimate): nothing was measured on a GPU. Leave
+room for macOS and for MLX's buffer cache.
 
-def ratio(group: dict[Any, Record], key: str, over: Any = "mlx-lm", under: Any = "ours") -> str:
-    if over not in group or under not in group:
-        return "-"
-    value = group[over][key] / group[under][key]
-    return f"{value:.2f}" if value < 10 else f"{value:.0f}"
+"Ours" is `swiglu-mlx lora`. The batch is 4 rows unless a column says otherwise, and the adapters
+are mlx-lm's defaults: rank 8, on the last 16 blocks. The longest row of your data sets the peak."""
 
+HOW_TO_ESTIMATE = """\
+![Estimated memory against row length](memory.png)
 
-def described(case: Case) -> Row:
-    return {"work": f"{case.kind}, {case.dtype}", "T x D x H": " x ".join(map(str, case[2:]))}
+For other settings, run the estimate from a clone. It prints the peak above the weights:
 
+```sh
+python -m benchmarks.estimate Llama-3.2-3B --bits 4 --batch 4 --tokens 4096
+```
 
-def speed(records: list[Record]) -> Iterator[Row]:
-    for (case,), group in sorted(grouped(records, "case").items(), key=lambda item: item[0][0][:2]):
-        yield described(case) | {
-            "ours": " / ".join(ms(group.get(("ours", form))) for form in FORMS),
-            "mlx-lm": " / ".join(ms(group.get(("mlx-lm", form))) for form in FORMS),
-            "speed-up": f"**{ratio(group, 'seconds')}**",
-            **{who: ms(group.get(who)) for who in plots.LABELS if who not in ("ours", "mlx-lm")},
-            "ours / floor": ratio(group, "seconds", "ours", "floor"),
-        }
+`python -m benchmarks.report` writes this page."""
 
 
-def one_layer_peak(records: list[Record]) -> Iterator[Row]:
-    chosen = [r for r in records if "peak" in r and r["shape"] in ("SmolLM2-135M", "Llama-3.2-1B")]
-    for (case,), group in grouped((r for r in chosen if r["form"] == "compiled"), "case").items():
-        sides = [who for who in ("ours", "mlx-lm") if who in group]
-        yield described(case) | {
-            f"{key}, {who}": mib(group[who][key]) for key in ("held", "peak") for who in sides
-        }
+def cells_by_name(runs: list[dict[str, Any]]) -> dict[str, Cell]:
+    return {
+        benchmark["fullname"]: benchmark["extra_info"] | {"seconds": benchmark["stats"]["min"]}
+        for run in runs
+        for benchmark in run["benchmarks"]
+    }
 
 
-def per_layer(records: list[Record]) -> Iterator[Row]:
-    for (case, form), group in grouped(records, "case", "form").items():
-        yield described(case) | {
-            "form": form,
-            **{f"held, {who}": mib(group[who]["held"]) for who in ("recompute", "ours", "mlx-lm")},
-            "times less held": f"**{ratio(group, 'held')}**",
-            "times less slope": ratio(group, "slope"),
-        }
+def names_of_all_cells() -> list[str]:
+    command = sys.executable, "-m", "pytest", "benchmarks", "--full", "--collect-only", "-q"
+    listed = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
+    # pytest lists a benchmark that has no cells on this machine as NOTSET.
+    return [line for line in listed.splitlines() if "::" in line and "NOTSET" not in line]
 
 
-def stack(records: list[Record]) -> Iterator[Row]:
-    for (case,), group in grouped(records, "case").items():
-        sides = "recompute", "ours", "checkpoint", "mlx-lm"
-        yield described(case) | {
-            **{who: f"{mib(group[who]['peak'])} / {ms(group[who])}" for who in sides},
-            "times less": f"**{ratio(group, 'peak', 'checkpoint', 'recompute')}**",
-            "speed-up": ratio(group, "seconds", "checkpoint", "recompute"),
-        }
+def rows_of(table: Table, cells: list[Cell]) -> Iterator[dict[str, str]]:
+    rows: dict[tuple, dict[str, Cell]] = defaultdict(dict)
+    for cell in cells:
+        row, who = rows[tuple(map(tuple, cell["row"]))], cell["who"]
+        row[who] = min(row.get(who, cell), cell, key=lambda form: form["seconds"])
+    for labels, row in rows.items():
+        for who, name in (table.row_for_each or {SUBJECT: ""}).items():
+            if who in row or who == SUBJECT:
+                figures = {title: _filled(fn, row, who) for title, fn in table.columns.items()}
+                yield {title: str(label) for title, label in labels} | {"step": name} | figures
 
 
-def side_by_side(records: list[Record]) -> Iterator[Row]:
-    for (row,), group in grouped(records, "row").items():
-        ours, stock = group["ours"], group["mlx-lm"]
-        cells = {
-            "": row,
-            "ours": ms(ours),
-            "mlx-lm": ms(stock),
-            "speed-up": ratio(group, "seconds"),
-        }
-        if "peak" in ours:
-            cells["peak, ours"], cells["peak, mlx-lm"] = mib(ours["peak"]), mib(stock["peak"])
-            cells["times less"] = f"**{ratio(group, 'peak')}**"
-        yield cells
+def _filled(column: Column, row: dict[str, Cell], who: str) -> str:
+    try:
+        return column(row, who)
+    except KeyError:  # that contender cannot do this work, or was not run
+        return ""
 
 
-def fine_tuning(records: list[Record]) -> Iterator[Row]:
-    for record in records:
-        yield {
-            "run": f"{record['row']}, {record['who']}",
-            "tokens per second": f"{record['tokens'] / record['seconds']:.1f}",
-            "peak": mib(record["peak"]),
-            **{f"loss {i}": f"{record['losses'][i - 1]:.3f}" for i in (1, 5, 10, 15, 20)},
-        }
-
-
-def traffic(records: list[Record]) -> Iterator[Row]:
-    for (case,), group in grouped(records, "case").items():
-        ours, stock = group["ours"], group["mlx-lm"]
-        yield described(case) | {
-            "matmuls": f"{ours['matmuls']} / {stock['matmuls']}",
-            "other kernels": f"{ours['kernels']} / {stock['kernels']}",
-            "MiB outside matmuls": f"{mib(ours['moved'])} / {mib(stock['moved'])}",
-            "times fewer": f"**{ratio(group, 'moved')}**",
-            "MiB in all": f"{mib(ours['moved_in_all'])} / {mib(stock['moved_in_all'])}",
-        }
-
-
-def listed(records: list[Record]) -> Iterator[Row]:
-    for record in records:
-        sizes = {key: mib(record[key]) for key in ("moved", "read", "peak") if key in record}
-        yield {"": record["row"], "time": ms(record), **sizes}
-
-
-SECTIONS = [
-    ("Memory held per layer", "per layer", per_layer),
-    ("Four layers: peak / time, and recompute against checkpoint", "stack", stack),
-    ("The scale model", "scale model", side_by_side),
-    ("Training step: eager / compiled", "train", speed),
-    ("Training step: memory of a single layer", "train", one_layer_peak),
-    ("Prefill: eager / compiled", "prefill", speed),
-    ("Decode: eager / compiled", "decode", speed),
-    ("Other interfaces", "interfaces", side_by_side),
-    ("SmolLM2-135M-Instruct, 20 steps through the commands", "fine-tuning", fine_tuning),
-    ("The GPU route: ours / mlx-lm. Counts, not timings", "traffic", traffic),
-    ("The gate's kernels beside a copy", "bandwidth", listed),
-    ("One layer from a sharded checkpoint", "loading", listed),
-    ("Start-up", "start-up", listed),
-]
-
-
-def markdown(rows: list[Row]) -> str:
-    names = dict.fromkeys(name for row in rows for name, cell in row.items() if cell != "-")
-    lines = [list(names), ["---"] * len(names), *([row.get(n, "-") for n in names] for row in rows)]
+def markdown(table: Table, cells: list[Cell]) -> str:
+    """The table, less its empty columns."""
+    rows = list(rows_of(table, cells))
+    titles = [title for title in rows[0] if any(row[title] for row in rows)]
+    lines = [titles, ["---"] * len(titles), *([row[t] or "-" for t in titles] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", type=Path, help="the file from pytest's --benchmark-json")
-    parser.add_argument("--to", type=Path, default=Path("docs"), help="the folder to write in")
-    options = parser.parse_args()
-    run = json.loads(options.run.read_text())
-    tables: dict[str, list[Record]] = defaultdict(list)
-    for benchmark in run["benchmarks"]:
-        record = benchmark["extra_info"] | {"seconds": benchmark["stats"]["min"]}
-        if "case" in record:
-            record["case"] = Case(*record["case"])
-        tables[record["table"]].append(record)
+def sections(tables: dict[str, Table], cells: dict[str, list[Cell]]) -> Iterator[str]:
+    for name, table in tables.items():
+        if name in cells:
+            yield from (f"### {table.title}", table.about, markdown(table, cells[name]))
 
-    cpu, mlx = run["machine_info"]["cpu"], run["machine_info"]["mlx"]
-    hardware = f"{mlx['device']} ({cpu['brand_raw']}, {cpu['count']} cores), MLX {mlx['version']}"
-    caption = f"{hardware}, {mlx['blas']}\n{mlx['command']}"
-    options.to.mkdir(parents=True, exist_ok=True)
-    plots.memory_against_tokens(tables["stack"], caption, options.to / "memory.png")
-    plots.time_against_memory(tables["train"], caption, options.to / "time.png")
-    parts = [
-        "# Benchmark results",
-        f"Hardware: {hardware}. BLAS: {', '.join([mlx['blas'], *mlx['settings']])}.",
-        f"Command: `{mlx['command']} --benchmark-json run.json`. "
-        "`python -m benchmarks.report run.json` then writes this page.",
-        "Times are in milliseconds and memory in MiB. [Benchmarks](benchmarks.md) has the method.",
+
+def about_machine(info: dict[str, Any]) -> list[str]:
+    cpu, mlx = info["cpu"], info["mlx"]
+    blas = ", ".join([mlx["blas"], *mlx["settings"]])
+    has_slow_matmuls = mlx["device"] == "CPU" and info["system"] == "Linux"
+    return [
+        f"## Measured on {'a CPU' if mlx['device'] == 'CPU' else mlx['device']}",
+        f"{cpu['brand_raw']}, {cpu['count']} cores. MLX {mlx['version']}. BLAS: {blas}.",
+        *[CPU_CAVEAT] * has_slow_matmuls,
     ]
-    if mlx["device"] == "CPU":
-        parts.append(
-            "**The large speed-ups come from avoiding MLX's slow half-precision and quantized CPU "
-            "matmuls. On Metal the expected gain is memory.**"
-        )
-    parts += ["![Peak memory against tokens](memory.png)", "![Time against memory](time.png)"]
-    for title, table, rows_of in SECTIONS:
-        if rows := list(rows_of(tables[table])):
-            parts += [f"## {title}", markdown(rows)]
-    (options.to / "results.md").write_text("\n\n".join(parts) + "\n")
+
+
+def pages(cells: dict[str, list[Cell]], machine: dict[str, Any]) -> dict[str, str]:
+    results = [INTRODUCTION, ABOUT_ESTIMATES, *sections(ESTIMATED, cells)]
+    found = {"results.md": [*results, *about_machine(machine), *sections(MEASURED, cells)]}
+    if "fit" in cells:
+        table = markdown(Table("", "", FIT_COLUMNS), cells["fit"])
+        found["memory.md"] = [ABOUT_FIT, table, HOW_TO_ESTIMATE]
+    return {name: "\n\n".join(parts) + "\n" for name, parts in found.items()}
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument("runs", type=Path, nargs="+", help="files from pytest's --benchmark-json")
+    parser.add_argument("--to", type=Path, help="write in this folder, even if cells are missing")
+    options = parser.parse_args(argv)
+    runs = [json.loads(path.read_text()) for path in options.runs]
+    found, expected = cells_by_name(runs), names_of_all_cells()
+    cells = defaultdict(list)
+    for name in dict.fromkeys([*expected, *found]):
+        if name in found:
+            cells[found[name]["table"]].append(found[name])
+    written = pages(cells, runs[-1]["machine_info"])
+
+    missing = [name for name in expected if name not in found]
+    if missing and not options.to:
+        print(*written.values(), sep="\n")
+        note = f"docs/ is unchanged, as {len(missing)} cells are missing, such as {missing[0]}"
+        print(note, file=sys.stderr)
+        return
+    folder = options.to or ROOT / "docs"
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in written.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    if "fit" in cells:
+        plots.memory_against_length(cells["fit"], folder / "memory.png")
 
 
 if __name__ == "__main__":

@@ -55,18 +55,24 @@ def safetensors_library(folder):
     return tensors
 
 
+WAYS = {
+    from_state_dict: "`SwiGLU.from_state_dict`",
+    whole_checkpoint: "`mx.load` of every shard",
+    safetensors_library: "the safetensors library",
+}
+
+
 def bytes_read():
     """What Linux counts for read calls, which leaves out mapped files. None elsewhere."""
     counters = Path("/proc/self/io")
     return int(counters.read_text().split()[1]) if counters.exists() else None
 
 
-@pytest.mark.benchmark(group="load one layer")
-@pytest.mark.parametrize("load", [from_state_dict, whole_checkpoint, safetensors_library])
+@pytest.mark.parametrize("load", WAYS)
 def test_load_one_layer(record, folder, load):
     assert sum(array.nbytes for array in load(folder).values()) == 3 * DIMS * HIDDEN * 2
     before = bytes_read()
     facts = {"peak": peak_bytes(lambda: load(folder))}
     if before is not None and load is not safetensors_library:  # which maps the file
         facts["read"] = bytes_read() - before
-    record(lambda: load(folder), table="loading", row=f"`{load.__name__}`", **facts)
+    record(lambda: load(folder), "loading", {"way": WAYS[load]}, **facts)

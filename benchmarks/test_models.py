@@ -1,144 +1,154 @@
-"""Whole models, and the commands."""
+"""Whole models with random weights, measured on this machine."""
 
-import json
-import re
-import subprocess
-import sys
-import sysconfig
-from contextlib import nullcontext
-from pathlib import Path
+from contextlib import ExitStack
+from itertools import product
 
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from mlx_lm.models import llama
 from mlx_lm.tuner import trainer
-from mlx_lm.tuner.utils import linear_to_lora_layers
 
+import swiglu_mlx
+from benchmarks.batches import PUBLIC_ROWS, batches, even_rows
+from benchmarks.contenders import CONTENDERS, PEERS, compiled_step, stock_checkpointing
+from benchmarks.models import MODELS, Architecture, add_adapters, lazy_model
+from benchmarks.peers import TORCH_DEVICE, torch_model_step
 from benchmarks.workloads import evaluated
-from swiglu_mlx import lm_loss, patch
-from swiglu_mlx.backend import device
-from swiglu_mlx.cli.measure import peak_bytes
 from swiglu_mlx.lm.checkpointing import checkpointing
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SCRIPTS = Path(sysconfig.get_path("scripts"))
-each_side = pytest.mark.parametrize("who", ["ours", "mlx-lm"])
+slow = pytest.mark.slow
+each_side = pytest.mark.parametrize("who", ["mlx-lm", "ours"])
+WEIGHTS = {
+    "float32": {"dtype": "float32"},
+    "bfloat16": {"dtype": "bfloat16"},
+    "4-bit": {"dtype": "bfloat16", "bits": 4},
+}
+SMOLLM2 = MODELS["SmolLM2-135M"]
+# The blocks, the adapted blocks and the vocabulary shrink together, so each keeps its share.
+SHORTENED = SMOLLM2._replace(num_hidden_layers=6, vocab_size=9856)
+SHORTENED_ADAPTED_BLOCKS = 3
 
 
-def scale_model(blocks=16):
-    """Llama-3-8B's proportions at 1/16 of its width, with rank-4 LoRA on every block."""
-    sizes = {"hidden_size": 256, "intermediate_size": 896, "vocab_size": 8016}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": blocks}
-    args = llama.ModelArgs("llama", rms_norm_eps=1e-5, tie_word_embeddings=False, **sizes, **heads)
-    model = llama.Model(args).freeze()
-    linear_to_lora_layers(model, blocks, {"rank": 4, "scale": 20.0, "dropout": 0.0})
+def ready(model):
     mx.eval(model.parameters())
     return model
 
 
+def run_each(step, inputs):
+    for batch in inputs:
+        mx.eval(step(*batch))
+
+
+STEP_WORK = {
+    "gsm8k, 2 batches of 8": (PUBLIC_ROWS["gsm8k"][:16], 8),
+    "short rows, 8 x 32 tokens": (even_rows(8, 32), 8),
+    "even rows, 4 x 256 tokens": (even_rows(4, 256), 4),
+}
+
+
+def step_cells():
+    for work, checkpoint, who in product(STEP_WORK, [False, True], [*PEERS, "ours"]):
+        if work.startswith("even") or not checkpoint:
+            marks = [slow] * (checkpoint or work.startswith("gsm8k"))
+            yield pytest.param(work, checkpoint, who, marks=marks)
+
+
+@pytest.mark.parametrize(("work", "checkpoint", "who"), list(step_cells()))
+def test_float32_step(record, work, checkpoint, who):
+    model = lazy_model(SHORTENED, "float32")
+    add_adapters(model, SHORTENED_ADAPTED_BLOCKS)
+    inputs = batches(*STEP_WORK[work], SHORTENED.vocab_size)
+    row = {"work": work + ", checkpointed" * checkpoint}
+    with CONTENDERS[who](ready(model), checkpoint) as step:
+        rounds = 1 if len(inputs) > 1 else 3
+        record(lambda: run_each(step, inputs), "float32 step", row, who, rounds=rounds)
+
+
+@slow
+@each_side
+@pytest.mark.parametrize("weights", WEIGHTS)
+def test_smollm2_step(record, weights, who):
+    model = lazy_model(SMOLLM2, **WEIGHTS[weights])
+    add_adapters(model)
+    [(batch, lengths)] = batches(even_rows(2, 128), 2, SMOLLM2.vocab_size)
+    with CONTENDERS[who](ready(model), False) as step:
+
+        def compile_only():
+            mx.eval(step(batch[:, :3], lengths))  # builds the kernels
+            step(batch, lengths)  # traces this shape
+
+        takes_minutes = who == "mlx-lm" and weights != "float32"
+        options = {"warm_up": compile_only, "rounds": 1} if takes_minutes else {"rounds": 2}
+        run = evaluated(lambda: step(batch, lengths))
+        record(run, "SmolLM2 step", {"weights": weights}, who, **options)
+
+
+@slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"] if TORCH_DEVICE else [])
+def test_smollm2_step_in_pytorch(record, dtype):
+    run = torch_model_step(SMOLLM2, dtype, rows=2, tokens=128)
+    record(run, "SmolLM2 step", {"weights": dtype}, "torch", rounds=2)
+
+
 @each_side
 @pytest.mark.parametrize(
-    ("checkpoint", "form", "batch"),
+    ("tokens", "weights"),
     [
-        (False, "compiled", (32, 128)),
-        (True, "compiled", (32, 128)),
-        pytest.param(False, "eager", (32, 128), marks=pytest.mark.slow),
-        (False, "compiled", (1, 256)),
-        (False, "eager", (1, 256)),
+        pytest.param(tokens, weights, marks=[slow] * (tokens > 1 and weights != "float32"))
+        for tokens, weights in product([256, 1], WEIGHTS)
     ],
-    ids=str,
 )
-def test_scale_model(record, benchmark, monkeypatch, checkpoint, form, batch, who):
-    model, loss, context = scale_model(), trainer.default_loss, nullcontext()
+def test_eval_mode(record, tokens, weights, who):
+    model = ready(lazy_model(SHORTENED, **WEIGHTS[weights])).eval()
     if who == "ours":
-        patch(model, recompute=checkpoint, strict=True)
-        loss, context = lm_loss, checkpointing(model.layers if checkpoint else [])
-    elif checkpoint:
-        block = llama.TransformerBlock
-        monkeypatch.setattr(block, "__call__", block.__call__)  # mlx-lm rewrites it for good
-        trainer.grad_checkpoint(model.layers[0])
-    size, length = batch
-    inputs = mx.random.randint(0, 8016, (size, length + 1)), mx.array([[0, length]] * size)
-    mx.eval(inputs)
-    step = nn.value_and_grad(model, lambda: loss(model, *inputs))
-    if form == "compiled":
-        step = mx.compile(step, inputs=model.state, outputs=model.state)
-    benchmark.group = row = f"{size} x {length} tokens, {form}" + ", checkpointed" * checkpoint
-    with context:
-        facts = {"table": "scale model", "row": row, "who": who, "peak": peak_bytes(step)}
-        record(evaluated(step), once=size > 1, **facts)
+        swiglu_mlx.patch(model, strict=True)
+    [(batch, _)] = batches(even_rows(1, tokens), 1, SHORTENED.vocab_size)
+    options = {}
+    if who == "mlx-lm" and tokens > 1 and weights != "float32":  # which takes many seconds
+        options = {"warm_up": evaluated(lambda: model(batch[:, :2])), "rounds": 1}
+    row = {"tokens": tokens, "weights": weights}
+    record(evaluated(lambda: model(batch[:, :tokens])), "model eval", row, who, **options)
 
 
+def plain_logprobs(head, hidden, targets):
+    logits = head.as_linear(hidden).astype(mx.float32)
+    return -nn.losses.cross_entropy(logits, targets)
+
+
+@pytest.mark.parametrize(("who", "compiled"), list(product(["plain", "ours"], [False, True])))
+@pytest.mark.parametrize("tokens", [500, pytest.param(2000, marks=slow)])
+def test_token_logprobs(record, tokens, who, compiled):
+    head = ready(nn.Embedding(SMOLLM2.vocab_size, SMOLLM2.hidden_size)).freeze()
+    hidden = mx.random.normal((tokens, SMOLLM2.hidden_size))
+    targets = mx.random.randint(0, SMOLLM2.vocab_size, (tokens,))
+    logprobs = swiglu_mlx.token_logprobs if who == "ours" else plain_logprobs
+    # Not linear in the log-probabilities, as in DPO, so their gradient is not known beforehand.
+    step = mx.value_and_grad(lambda hidden: nn.log_sigmoid(logprobs(head, hidden, targets).mean()))
+    step = mx.compile(step) if compiled else step
+    record(evaluated(lambda: step(hidden)), "logprobs", {"tokens": tokens}, who, rounds=1)
+
+
+@pytest.mark.parametrize(
+    ("blocks", "tokens"),
+    [(32, 8192), pytest.param(64, 8192, marks=slow), pytest.param(32, 16384, marks=slow)],
+)
 @each_side
-def test_generating_with_a_patched_model(record, benchmark, who):
-    model, token = scale_model().eval(), mx.array([[1]])
-    if who == "ours":
-        patch(model)
-    benchmark.group = row = "one token through a patched model in eval mode"
-    record(evaluated(lambda: model(token)), table="interfaces", row=row, who=who)
+def test_building_the_graph(record, blocks, tokens, who):
+    model = lazy_model(Architecture("llama", blocks, 16, 48, 64, 2, 2, 8), "float32")
+    add_adapters(model, blocks, dropout=0.05)
+    [batch] = batches(even_rows(1, tokens), 1, 64)
+    ready(model)
+    with ExitStack() as stack:
+        if who == "ours":
+            swiglu_mlx.patch(model, recompute=True, strict=True)
+            stack.enter_context(checkpointing(model.layers))
+        else:
+            stack.enter_context(stock_checkpointing(model, True))
+        step = compiled_step(model, swiglu_mlx.lm_loss if who == "ours" else trainer.default_loss)
+        row = {"blocks": blocks, "tokens": tokens}
+        record(lambda: step(*batch), "building", row, who, warm_up=False, rounds=1)
 
 
 def test_patching(record):
-    model = scale_model(blocks=80)
-    record(lambda: patch(model), table="start-up", row="`patch` on 80 blocks")
-
-
-def run(*command):
-    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", printed)  # without colours
-
-
-@pytest.mark.parametrize("module", ["mlx.nn", "swiglu_mlx"])
-def test_import(record, module):
-    command = sys.executable, "-c", f"import {module}"
-    record(lambda: run(*command), table="start-up", row=f'`python -c "import {module}"`')
-
-
-def test_check_command(record):
-    command = SCRIPTS / "swiglu-mlx", "check"
-    record(lambda: run(*command), once=True, table="start-up", row="`swiglu-mlx check`")
-
-
-# Runs a command's entry point, so that both sides report their peak in the same way.
-WITH_PEAK = """
-import sys, mlx.core as mx, mlx_lm.lora, swiglu_mlx.cli
-who = sys.argv.pop(1)
-swiglu_mlx.cli.main(["lora", *sys.argv[1:]]) if who == "ours" else mlx_lm.lora.main()
-print("peak", mx.get_peak_memory())
-"""
-
-
-@pytest.mark.slow
-@each_side
-@pytest.mark.parametrize("kind", ["LoRA", "QLoRA"])
-def test_fine_tuning_smollm2(record, benchmark, monkeypatch, tmp_path, kind, who):
-    if sys.platform == "linux" and device.has_fast_blas():
-        monkeypatch.setenv("LD_PRELOAD", device.OPENBLAS)
-    model, adapters = SMOLLM2, tmp_path / "adapters"
-    if kind == "QLoRA":
-        model = tmp_path / "4-bit"
-        run(SCRIPTS / "mlx_lm.convert", "--hf-path", SMOLLM2, "--mlx-path", model, "-q")
-    texts = (" ".join(f"{n} times {m} is {n * m}." for m in range(2, 22)) for n in range(2, 42))
-    (tmp_path / "train.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in texts))
-    flags = "--train --iters 20 --batch-size 2 --max-seq-length 129 --steps-per-report 1"
-    paths = "--model", model, "--data", tmp_path, "--adapter-path", adapters
-    printed = []
-    benchmark.group = f"SmolLM2 {kind}"
-    record(
-        lambda: printed.append(run(sys.executable, "-c", WITH_PEAK, who, *flags.split(), *paths)),
-        once=True,
-        table="fine-tuning",
-        row=kind,
-        who=who,
-    )
-    losses = re.findall(r"(\d+\.\d+) [▼▲]", printed[0])
-    assert len(losses) == 20, printed[0]
-    prompt = "--prompt", "7 times 8 is", "--max-tokens", "4", "--ignore-chat-template"
-    generated = run(
-        SCRIPTS / "mlx_lm.generate", "--model", model, "--adapter-path", adapters, *prompt
-    )
-    assert re.search("Generation: [1-4] tokens", generated)
-    benchmark.extra_info.update(
-        losses=list(map(float, losses)), tokens=20 * 2 * 128, peak=int(printed[0].split()[-1])
-    )
+    model = lazy_model(SHORTENED._replace(num_hidden_layers=80), "bfloat16")
+    record(lambda: swiglu_mlx.patch(model), "start-up", {"what": "`patch` on 80 blocks"})

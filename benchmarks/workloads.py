@@ -1,4 +1,4 @@
-"""The same work for each contender, as functions of no arguments."""
+"""The same work on a layer for each contender, as functions of no arguments."""
 
 import itertools
 from collections.abc import Callable
@@ -16,11 +16,12 @@ from swiglu_mlx.backend import device
 
 Step = Callable[[], Any]
 NAMES = ("gate_proj", "up_proj", "down_proj")
+KINDS = {"full": "dense", "lora": "LoRA", "qlora": "4-bit LoRA", "experts": "experts"}
 EXPERTS, EXPERTS_PER_TOKEN = 8, 2
 
 
 class Case(NamedTuple):
-    kind: str  # full, lora, qlora or experts
+    kind: str  # one of KINDS
     dtype: str
     tokens: int
     dims: int
@@ -28,6 +29,10 @@ class Case(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.kind}-{self.dtype}-{self.tokens}x{self.dims}x{self.hidden}"
+
+    def labels(self) -> dict[str, str]:
+        shape = f"{self.tokens} x {self.dims} x {self.hidden}"
+        return {"work": f"{KINDS[self.kind]}, {self.dtype}", "tokens x width x hidden": shape}
 
     def normal(self, *shape: int) -> mx.array:
         array = mx.random.normal(shape).astype(getattr(mx, self.dtype))

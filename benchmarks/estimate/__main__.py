@@ -5,10 +5,10 @@ from collections import defaultdict
 
 from benchmarks.batches import PUBLIC_ROWS
 from benchmarks.contenders import CONTENDERS
+from benchmarks.models import MODELS
 
-from .models import MODELS
 from .replay import Cost, Label, Work
-from .steps import Job, estimate
+from .steps import Job, estimate, prepare_process
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -63,6 +63,7 @@ def main() -> None:
     options = vars(parse_arguments())
     sides, breakdown = options.pop("who"), options.pop("breakdown")
     job, costs = Job(**options), []
+    prepare_process()
     print("Estimated for Metal, not measured. The peak is above the weights.")
     for who in sides:
         costs.append(cost := estimate(job, who))

@@ -52,16 +52,12 @@ def record(fn: Callable[..., Any], *args: Any) -> list[Op]:
     evals = {"eval": partial(note, waits=True), "async_eval": partial(note, waits=False)}
     with mock.patch.multiple(mx, **evals):
         note(fn(*args), waits=False)
-    ops, seen = [], set()
+    ops = []
+    _library().forget_listed_ops()
     for arrays, waits in stages:
-        *work, result = _tape(arrays)
-        for entry in work:
-            first_output = entry[3][0][0]
-            if first_output not in seen:
-                seen.add(first_output)
-                ops.append(_read_op(*entry))
-        ops += [WAIT] * waits
-    return [*ops, _read_op(*result)]
+        *work, result = (_read_op(*entry) for entry in _tape(arrays))
+        ops += work + [WAIT] * waits
+    return [*ops, result]
 
 
 def stand_in(

@@ -29,7 +29,7 @@ ELEMENTWISE = {
 }
 MATMULS = {"AddMM", "GatherMM", "Matmul", "SegmentedMM"}
 QUANTIZED_MATMULS = {"GatherQMM", "QuantizedMatmul"}
-GATHERS = {"Gather", "GatherAxis"}
+GATHERS = {"DynamicSlice", "Gather", "GatherAxis"}
 # These may write over their first input, or over any. All others allocate, elementwise ops aside.
 OVERWRITE_FIRST = {"CrossEntropyVJP", "CumSum", "RMSNorm", "RoPE", "Softmax"}
 OVERWRITE_ANY = {"RMSNormVJP"}

@@ -1,14 +1,13 @@
-"""mlx-lm's models at the sizes of public checkpoints, with weights that take no memory."""
+"""mlx-lm's models at the sizes of public checkpoints, with random weights."""
 
 import importlib
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_map
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-ADAPTED_BLOCKS = 16  # as mlx-lm has by default, like the rank and scale below
+ADAPTED_BLOCKS, RANK, SCALE = 16, 8, 20.0  # mlx-lm's defaults
 
 
 class Architecture(NamedTuple):
@@ -39,6 +38,7 @@ class Architecture(NamedTuple):
 
 
 MODELS = {
+    "SmolLM2-135M": Architecture("llama", 30, 576, 1536, 49152, 9, 3, 64, True),
     "Qwen3-0.6B": Architecture("qwen3", 28, 1024, 3072, 151936, 16, 8, 128, True),
     "Llama-3.2-1B": Architecture("llama", 16, 2048, 8192, 128256, 32, 8, 64, True),
     "Qwen2.5-1.5B": Architecture("qwen2", 28, 1536, 8960, 151936, 12, 2, 128, True),
@@ -52,19 +52,17 @@ MODELS = {
 }
 
 
-def lazy_model(architecture: Architecture) -> nn.Module:
-    """A float32 model whose random weights are not evaluated yet."""
+def lazy_model(architecture: Architecture, dtype: str, bits: int | None = None) -> nn.Module:
+    """A model whose weights are not evaluated yet."""
     module = importlib.import_module(f"mlx_lm.models.{architecture.model_type}")
-    return module.Model(module.ModelArgs.from_dict(architecture.config()))
+    model = module.Model(module.ModelArgs.from_dict(architecture.config()))
+    model.set_dtype(getattr(mx, dtype))
+    if bits:
+        nn.quantize(model, group_size=64, bits=bits)
+    return model
 
 
-def add_adapters(model: nn.Module, dropout: float = 0.0, blocks: int = ADAPTED_BLOCKS) -> None:
-    linear_to_lora_layers(model.freeze(), blocks, {"rank": 8, "scale": 20.0, "dropout": dropout})
-
-
-def drop_weights(model: nn.Module) -> None:
-    """Replace each parameter by a view of a single zero."""
-    model.update(
-        tree_map(lambda p: mx.broadcast_to(mx.array(0, p.dtype), p.shape), model.parameters())
-    )
-    mx.eval(model.parameters())
+def add_adapters(model: nn.Module, blocks: int = ADAPTED_BLOCKS, dropout: float = 0.0) -> None:
+    """Freeze the model, and put LoRA on every projection of its last ``blocks``."""
+    options = {"rank": RANK, "scale": SCALE, "dropout": dropout}
+    linear_to_lora_layers(model.freeze(), blocks, options)
