@@ -5,9 +5,11 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..backend.autodiff import is_floating
 from ..backend.calls import original_class
 from ..backend.randomness import current_key, replaying
 from ..backend.trees import arrays_in, snapshot, with_arrays
+from ..proof.graph import trace
 
 TRIAL_SHAPE = (2, 12)
 TRIAL_KEPT = 5  # odd, so that it ends inside any block of tokens that attend to each other
@@ -28,12 +30,12 @@ def reason_to_run_whole(model: nn.Module) -> str | None:
 
     alike = mx.ones(TRIAL_SHAPE, mx.int32)
     with replaying(key):
-        expected = _logits(twin, alike)[kept]
+        expected = twin(alike)[kept]
     state = arrays_in(twin)
     varied = mx.random.randint(0, expected.shape[-1], TRIAL_SHAPE, key=mx.random.key(0))
     varied[kept] = alike[kept]
     with replaying(key):
-        found = _logits(twin, varied)[kept]
+        found = twin(varied)[kept]
 
     pairs = zip(state, arrays_in(twin), strict=True)
     if not all(new is old or mx.allclose(new, old, rtol=0, atol=0) for old, new in pairs):
@@ -55,28 +57,20 @@ def constants_at(model: nn.Module, width: int) -> set[Any] | None:
     for module in twin.modules():
         module.__class__ = original_class(module)
 
-    def run(ids: mx.array, *arrays: mx.array) -> mx.array:
-        return _logits(with_arrays(twin, arrays), ids)
+    def run(ids: mx.array, *arrays: mx.array) -> list[mx.array]:
+        return [with_arrays(twin, arrays)(ids)]
 
-    events: list[dict[str, Any]] = []
     try:
-        with replaying(current_key()):
-            mx.export_function(events.append, run, mx.ones((1, width), mx.int32), *arrays_in(twin))
-    except Exception:
+        # A GPU's ops differ with the length for other reasons: some lengths have a fused kernel.
+        with replaying(current_key()), mx.stream(mx.cpu):
+            graph = trace(run, [mx.ones((1, width), mx.int32), *arrays_in(twin)])
+    except Exception:  # the model's own code ran, and MLX's export is experimental
         return None
-    header = {event["type"]: event.get(event["type"], []) for event in events}
-    ops = [event for event in events if event["type"] == "primitive"]
-    read = {array[0] for op in ops for array in op["inputs"]}
-    found: set[Any] = {i for i, array in enumerate(header["inputs"]) if array[0] in read}
-    for _, array in header["constants"]:
-        if mx.issubdtype(array.dtype, mx.floating):
-            found.update(map(repr, array.flatten().tolist()))
-    for op in ops:
-        if op["name"] != "Arange":
-            found.update((op["name"], a) for a in op["arguments"] if isinstance(a, float))
+    read = {node.name for op in graph.ops for node in op.inputs}
+    found: set[Any] = {i for i, node in enumerate(graph.inputs) if node.name in read}
+    for array in filter(is_floating, graph.constants.values()):
+        found.update(map(repr, array.flatten().tolist()))
+    for op in graph.ops:
+        if op.name != "Arange":
+            found.update((op.name, value) for value in op.arguments if isinstance(value, float))
     return found
-
-
-def _logits(model: nn.Module, ids: mx.array) -> mx.array:
-    output = model(ids)
-    return getattr(output, "logits", output)

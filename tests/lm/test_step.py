@@ -1,4 +1,5 @@
 import gc
+from contextlib import nullcontext
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -97,23 +98,32 @@ def test_a_patched_model_gets_the_results_of_mlx_lm(kind, checkpoint):
     assert (step.positions_given, step.positions_run, step.positions_scored) == (480, 224, 136)
 
 
+NOT_TRIMMED = {
+    "bailing_hybrid": "depends on their length",  # only in how it chunks, but that cannot be told
+    "dbrx": "cannot be traced",
+    "phi3small": "later tokens",  # mlx-lm adds its causal mask to the scores, as ones and zeros
+    "spark2_5": "cannot be traced",
+}
+
+
 @pytest.mark.filterwarnings("ignore:lm_loss holds")
 @pytest.mark.parametrize(
     "name",
     architectures.swept(
         *("cohere2", "deepseek_v3", "gemma2", "gemma3n", "gemma4_text", "gpt2", "gpt_oss"),
-        *("granite", "lfm2", "llama4", "mamba2", "ministral3", "mixtral", "phi3"),
+        *("granite", "lfm2", "llama4", "mamba2", "ministral3", "mixtral", "phi3", "phi3small"),
     ),
 )
-def test_an_architecture_is_trimmed_and_gets_the_results_of_mlx_lm(name):
-    if name == "phi3small":
-        pytest.skip("it is not causal, and has a test of its own")
-    model, data = architectures.build(name).train(), uneven_batch()
-    step = lm_value_and_grad(model)
-    (loss, grads), (expected_loss, expected_grads) = step(*data), stock(model, data)
+def test_an_architecture_gets_the_results_of_mlx_lm(name):
+    model, (batch, lengths) = architectures.build(name), uneven_batch()
+    data = batch % (VOCABULARY - 1), lengths  # phi3small never predicts the last token
+    step, reason = lm_value_and_grad(model), NOT_TRIMMED.get(name)
+    with pytest.warns(RuntimeWarning, match=reason) if reason else nullcontext():
+        loss, grads = step(*data)
+    expected_loss, expected_grads = stock(model, data)
     assert_close(loss, expected_loss)
     assert relative_error(grads, expected_grads) < 1e-4
-    assert step.positions_run < 0.6 * step.positions_given
+    assert (step.positions_run > 0.6 * step.positions_given) == (name in NOT_TRIMMED)
 
 
 def test_a_head_that_cannot_be_tiled_still_gets_trimmed_rows():
@@ -217,14 +227,6 @@ def test_a_model_that_mixes_tokens_runs_whole(mix, reason):
     with pytest.warns(RuntimeWarning, match=f"runs each batch whole: .*{reason}"):
         assert_matches_stock(step, model, uneven_batch(), 1e-4)
     assert step.positions_run == step.positions_given
-
-
-def test_phi3small_whose_sparse_attention_sees_ahead_runs_whole():
-    model, (batch, lengths) = architectures.build("phi3small", num_hidden_layers=1), uneven_batch()
-    batch = batch % (VOCABULARY - 1)  # the last token is never predicted
-    with pytest.warns(RuntimeWarning, match="runs each batch whole: later tokens"):
-        found = lm_value_and_grad(model)(batch, lengths)
-    assert relative_error(found[1], stock(model, (batch, lengths))[1]) < 1e-4
 
 
 class CallCounter(nn.Module):

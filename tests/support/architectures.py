@@ -6,6 +6,7 @@ from pathlib import Path
 
 import mlx.core as mx
 import mlx_lm
+from mlx.utils import tree_map
 
 from tests.support.tiny_models import VOCABULARY
 
@@ -220,4 +221,11 @@ def build(name, **changes):
     model = family.Model(family.ModelArgs.from_dict(config))
     if name == "phi3small":  # it would write past the end of so small a vocabulary
         model._dummy_tokenizer_ids = mx.array([VOCABULARY - 1])
-    return model
+    # Weights that start at zero would hide a whole path, or give rwkv7 gradients of NaN.
+    return model.update(tree_map(_nudged, model.parameters()))
+
+
+def _nudged(weight):
+    if not mx.issubdtype(weight.dtype, mx.floating):
+        return weight
+    return weight + 0.02 * mx.random.normal(weight.shape, weight.dtype)
