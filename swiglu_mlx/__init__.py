@@ -1,5 +1,7 @@
 """The SwiGLU feed-forward layer for MLX, with a lean backward pass."""
 
+__version__ = "0.2.0"
+
 try:
     import mlx.core  # noqa: F401
 except ImportError as error:

@@ -1,18 +1,17 @@
 """The SwiGLU module, and its gate alone."""
 
 import math
-from contextlib import nullcontext
+from collections.abc import Iterator
 from numbers import Real
 from typing import Any, Self
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from .backend.randomness import replaying
 from .backend.trees import arrays_in, snapshot, with_arrays
 from .core.linears import logical_shape
-from .core.mlp import gated_mlp, lean_pays
-from .gate import ACTIVATIONS, gate_forward, inference_gate, matched
+from .core.mlp import eval_mlp, gated_mlp, lean_pays
+from .gate import ACTIVATIONS, exportable_gate, gate_forward, matched
 from .settings import Settings, check_flag, check_floating, positive_integer
 from .weights import Layout, Weights, build_layer, load_layer, save_layer
 
@@ -27,7 +26,7 @@ def swiglu(gate: mx.array, up: mx.array) -> mx.array:
     check_floating("gate", gate)
     check_floating("up", up)
     if not lean_pays(gate if gate.size > up.size else up):
-        return inference_gate("silu")(gate, up)
+        return exportable_gate("silu")(gate, up)
     return gate_forward(ACTIVATIONS["silu"], *matched(gate, up))
 
 
@@ -80,20 +79,20 @@ class SwiGLU(nn.Module):
         self.hidden_dims = positive_integer("hidden_dims", hidden_dims)
         self.settings = Settings(activation, recompute, tile_tokens)
         check_flag("bias", bias)
-        with nullcontext() if key is None else replaying(_checked_key(key)):
-            self.gate_proj = nn.Linear(self.dims, self.hidden_dims, bias)
-            self.up_proj = nn.Linear(self.dims, self.hidden_dims, bias)
-            self.down_proj = nn.Linear(self.hidden_dims, self.dims, bias)
+        keys = iter([None] * 6 if key is None else _keys_from(key, count=6))
+        self.gate_proj = _linear(self.dims, self.hidden_dims, bias, keys)
+        self.up_proj = _linear(self.dims, self.hidden_dims, bias, keys)
+        self.down_proj = _linear(self.hidden_dims, self.dims, bias, keys)
 
     def __call__(self, x: mx.array) -> mx.array:
         """Map ``x`` of shape (..., dims) to the same shape."""
         check_floating("x", x)
         if x.shape[-1:] != (self.dims,):
             raise ValueError(f"Expected x of shape (..., {self.dims}), received {x.shape}.")
-        layers = gate_proj, up_proj, down_proj = self.gate_proj, self.up_proj, self.down_proj
+        layers = self.gate_proj, self.up_proj, self.down_proj
         if self.training and lean_pays(x, self.settings.recompute):
             return gated_mlp(layers, x, self.settings)
-        return down_proj(inference_gate(self.settings.activation)(gate_proj(x), up_proj(x)))
+        return eval_mlp(layers, x, self.settings.activation)
 
     def backward(self, x: mx.array, d_out: mx.array) -> tuple[mx.array, dict[str, Any]]:
         """The gradients of ``sum(self(x) * d_out)``. Nothing is stored on the layer.
@@ -134,7 +133,7 @@ class SwiGLU(nn.Module):
             layout: How the weights are named and arranged: a ``Layout``, or the name of one.
             prefix: The layer's path in a whole model, such as "model.layers.0.mlp".
             **options: ``activation``, ``recompute`` and ``tile_tokens``. The default activation
-                is the one that the folder's config.json or the layout names, or else "silu".
+                is the one that the layout, config.json or GGUF header names, or else "silu".
         """
         return build_layer(cls, weights, layout, prefix, options)
 
@@ -159,7 +158,23 @@ class SwiGLU(nn.Module):
         return ", ".join(f"{name}={value!r}" for name, value in options.items())
 
 
-def _checked_key(key: Any) -> mx.array:
+def _keys_from(key: Any, count: int) -> list[mx.array]:
+    """The keys that the global generator would hand out, if its state were ``key``."""
     if not (isinstance(key, mx.array) and key.shape == (2,) and key.dtype == mx.uint32):
         raise ValueError(f"Expected key to come from mx.random.key(seed), received {key!r}.")
-    return key
+    keys = []
+    for _ in range(count):
+        key, drawn = mx.random.split(key)
+        keys.append(drawn)
+    return keys
+
+
+def _linear(inputs: int, outputs: int, bias: bool, keys: Iterator[mx.array | None]) -> nn.Linear:
+    """``nn.Linear(inputs, outputs, bias)``, whose own constructor takes no key."""
+    linear = nn.Linear.__new__(nn.Linear)
+    nn.Module.__init__(linear)
+    limit = math.sqrt(1 / inputs)
+    linear.weight = mx.random.uniform(-limit, limit, (outputs, inputs), key=next(keys))
+    if bias:
+        linear.bias = mx.random.uniform(-limit, limit, (outputs,), key=next(keys))
+    return linear

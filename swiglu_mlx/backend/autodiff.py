@@ -1,14 +1,14 @@
-"""Helpers for MLX's custom gradients and evaluation order. docs/design.md has the reasons."""
+"""Custom gradients that hold under every transform. docs/design.md has the reasons."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 
-from .trees import arrays_in, map_arrays, with_arrays
+from .trees import arrays_in, structure_of, with_arrays
 
-EMPTY_OPS = 30
+Arrays = list[mx.array]
 
 
 def is_floating(array: mx.array) -> bool:
@@ -27,15 +27,22 @@ def with_vjp(
     ``backward`` must return one array for each array there, in order: MLX does not check.
     ``plain`` is ``forward`` in ordinary ops, for when jvp and vmap cannot see through it.
     """
-    function = mx.custom_function(_on_this_stream(lambda args: forward(*args)))
-    function.vjp(_on_this_stream(lambda args, d_output, _: backward(*args, d_output)))
-    function.jvp(_on_this_stream(lambda args, tangents: _jvp(plain or forward, args, tangents)))
-    if plain is not None:
-        function.vmap(_on_this_stream(lambda args, axes: _vmap(plain, args, axes)))
-    return function(inputs)
+    structure = structure_of(inputs)  # MLX's rules miscount leaves that are not arrays
+
+    def vjp(arrays: Arrays, d_output: Any, _: Any) -> Arrays:
+        return arrays_in(backward(*with_arrays(structure, arrays), d_output))
+
+    def run_plain(*arrays: mx.array) -> Arrays:
+        return arrays_in((plain or forward)(*with_arrays(structure, arrays)))
+
+    function = mx.custom_function(lambda arrays: forward(*with_arrays(structure, arrays)))
+    function.vjp(on_this_stream(vjp))
+    function.jvp(on_this_stream(partial(_jvp, run_plain)))
+    function.vmap(on_this_stream(partial(_vmap, run_plain)))
+    return function(arrays_in(inputs))
 
 
-def _on_this_stream(rule: Callable[..., Any]) -> Callable[..., Any]:
+def on_this_stream(rule: Callable[..., Any]) -> Callable[..., Any]:
     """MLX calls a rule later, outside any ``with mx.stream(...)`` that is in force now."""
     stream = mx.default_stream(mx.default_device())
 
@@ -46,110 +53,40 @@ def _on_this_stream(rule: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _jvp(fn: Callable[..., Any], inputs: Any, tangents: Any) -> list[mx.array]:
-    # MLX's own rule gives every input a tangent, which quantized weights and random keys refuse.
-    moving = dict(tree_flatten(tangents))
-    paths, arrays = zip(
-        *(leaf for leaf in tree_flatten(inputs) if isinstance(leaf[1], mx.array)), strict=True
-    )
-    chosen = [i for i, a in enumerate(arrays) if moving[paths[i]] is not None and is_floating(a)]
-    if not chosen:
-        return [mx.zeros_like(output) for output in arrays_in(fn(*inputs))]
-    partial = _of_chosen(lambda full: fn(*with_arrays(inputs, full)), arrays, chosen)
-    return mx.jvp(partial, [arrays[i] for i in chosen], [moving[paths[i]] for i in chosen])[1]
-
-
-def _vmap(fn: Callable[..., Any], inputs: Any, axes: Any) -> tuple[Any, Any]:
-    outputs = mx.vmap(fn, in_axes=axes)(*inputs)
-    return outputs, map_arrays(lambda *_: 0, outputs)
-
-
-def _of_chosen(
-    fn: Callable[[list[mx.array]], Any], arrays: Sequence[mx.array], chosen: list[int]
-) -> Callable[..., Any]:
-    """``fn`` as a function of only the arrays at the positions ``chosen``."""
-
-    def partial(*values: mx.array) -> Any:
-        replaced = dict(zip(chosen, values, strict=True))
-        return fn([replaced.get(i, array) for i, array in enumerate(arrays)])
-
-    return partial
-
-
 def vjp_of_floats(
-    fn: Callable[[list[mx.array]], Any], arrays: list[mx.array], d_outputs: list[mx.array]
-) -> tuple[list[mx.array], list[mx.array]]:
-    """``mx.vjp`` of ``fn(arrays)``, with zeros for integer arrays, where MLX would raise."""
-    chosen = [i for i, array in enumerate(arrays) if is_floating(array)]
-    outputs, grads = mx.vjp(_of_chosen(fn, arrays, chosen), [arrays[i] for i in chosen], d_outputs)
-    found = dict(zip(chosen, grads, strict=True))
-    return outputs, [found[i] if i in found else mx.zeros_like(a) for i, a in enumerate(arrays)]
+    fn: Callable[[Arrays], Any], arrays: Arrays, d_outputs: Arrays
+) -> tuple[Arrays, Arrays]:
+    """``mx.vjp`` of ``fn(arrays)``, with zeros for integer arrays, where MLX would raise.
 
-
-def barrier(arrays: list[mx.array]) -> list[mx.array]:
-    """The same arrays, none available before all are.
-
-    ``mx.compile`` cannot see through it either, so it does not merge work that is repeated on
-    the results with the original. (``mx.depends`` does both, but has no vmap or jvp.)
+    Pass all that ``fn`` reads: MLX walks the whole history of any other array, by recursion.
     """
-    return _barrier(arrays)
+
+    def guarded(*values: mx.array) -> Arrays:
+        outputs = fn([value if is_floating(value) else mx.stop_gradient(value) for value in values])
+        # New views: MLX mismatches the cotangents of outputs that repeat or end in stop_gradient.
+        return [output[None] for output in outputs]
+
+    outputs, grads = mx.vjp(guarded, arrays, [d_output[None] for d_output in d_outputs])
+    return [output.squeeze(0) for output in outputs], grads
 
 
-def _vmap_barrier(arrays: list[mx.array], axes: list[int | None]) -> tuple[Any, list[int]]:
-    # Every result is batched: MLX's matmul goes wrong on two that are marked as unbatched.
-    return barrier(mx.vmap(lambda *same: list(same), tuple(axes))(*arrays)), [0] * len(arrays)
+def _jvp(fn: Callable[..., Arrays], arrays: Arrays, tangents: list[mx.array | None]) -> Arrays:
+    # MLX's own rule gives every input a tangent, which quantized weights and random keys refuse.
+    moving = {
+        position: tangent
+        for position, tangent in enumerate(tangents)
+        if tangent is not None and is_floating(arrays[position])
+    }
+    if not moving:
+        return [mx.zeros_like(output) for output in fn(*arrays)]
+
+    def of_moving(*values: mx.array) -> Arrays:
+        moved = dict(zip(moving, values, strict=True))
+        return fn(*(moved.get(position, array) for position, array in enumerate(arrays)))
+
+    return mx.jvp(of_moving, [arrays[position] for position in moving], list(moving.values()))[1]
 
 
-def _identity_with_vjp(backward: Callable[[Any], Any]) -> Any:
-    function = mx.custom_function(lambda arrays: arrays)
-    function.vjp(lambda _, d_arrays, __: backward(d_arrays))
-    return function
-
-
-_barrier = _identity_with_vjp(lambda d_arrays: d_arrays)
-_barrier.vmap(_vmap_barrier)
-
-
-def delayed_until(array: mx.array, *earlier: mx.array) -> mx.array:
-    """``array``, not available before ``earlier`` are."""
-    return barrier([array, *map(mx.stop_gradient, earlier)])[0] if earlier else array
-
-
-def paced(array: mx.array) -> mx.array:
-    """``array``, followed by enough empty ops that little else is allocated until it is computed.
-
-    MLX's CPU back end allocates results some 50 ops ahead of computing them. That raises the peak,
-    and overflows its 32 MB buffer cache into page faults that can take a third of a step.
-    """
-    source = mx.stop_gradient(array)
-    views = [mx.broadcast_to(source, (n, *array.shape)) for n in range(1, EMPTY_OPS)]
-    return barrier([array, *views])[0]
-
-
-def prompt_gradients(x: mx.array, params: list[mx.array]) -> tuple[mx.array, list[mx.array]]:
-    """The same arrays, but the gradient of ``x`` waits for those of ``params``.
-
-    Parameter gradients are outputs of the graph, so MLX would compute them last and hold their
-    T x H operands until then. A vjp is not told which gradients are wanted, and waiting for
-    unwanted ones would cost matmuls. So ``offer`` yields d_x both ways, ``notice`` runs next if
-    the parameters are being differentiated, and ``choose`` runs last.
-    """
-    wanted = False
-
-    def notice(d_params: list[mx.array]) -> list[mx.array]:
-        nonlocal wanted
-        wanted = True
-        return d_params
-
-    def choose(both: list[mx.array]) -> list[mx.array]:
-        at_once, waiting = both
-        return [waiting if wanted else at_once, waiting]  # the second input has no gradient
-
-    def offer(grads: list[mx.array]) -> list[mx.array]:
-        d_x, _, *d_params = grads
-        return [d_x, delayed_until(d_x, *d_params), *d_params]
-
-    both = _identity_with_vjp(choose)([x, mx.stop_gradient(x)])
-    params = _identity_with_vjp(notice)(params)
-    x, _, *params = _identity_with_vjp(_on_this_stream(offer))(both + params)
-    return x, params
+def _vmap(fn: Callable[..., Arrays], arrays: Arrays, axes: list[int | None]) -> tuple[Any, Any]:
+    outputs = mx.vmap(fn, tuple(axes))(*arrays)
+    return outputs, [0] * len(outputs)

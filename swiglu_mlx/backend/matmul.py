@@ -1,33 +1,21 @@
-"""The matrix products of a projection, for one matrix or for one matrix per expert.
+"""Matrix products, each by the best route that the device has.
 
-``experts`` is None for one matrix. Otherwise the input has shape (rows, 1, width), and ``experts``
-holds each row's expert, in ascending order.
+A result may be in a wider dtype than its operands, so round it once at the end.
+
+``experts`` is None for one matrix. Otherwise there is one matrix per expert, the input has shape
+(rows, 1, width), and ``experts`` holds each row's expert, in ascending order.
 """
 
 from typing import Any
 
 import mlx.core as mx
 
-from . import device
-from .autodiff import delayed_until, paced
+from . import cpu
+from .autodiff import with_vjp
 
-# With fewer rows per matrix, converting it to float32 can cost more than BLAS saves.
-MIN_ROWS_TO_WIDEN = 4
-MIN_ROWS_TO_DEQUANTIZE = 32
-MIN_PRODUCTS_TO_PACE = 2**28  # a few milliseconds, which hide its cost
-
-
-def blas_pays(x: mx.array, weight: mx.array) -> bool:
-    """Whether to multiply ``x`` by ``weight`` in float32. On the CPU, only that reaches BLAS."""
-    matrices = len(weight) if weight.ndim == 3 else 1
-    rows = MIN_ROWS_TO_DEQUANTIZE if weight.dtype == mx.uint32 else MIN_ROWS_TO_WIDEN
-    return x.size >= rows * matrices * x.shape[-1] and device.runs_on_fast_blas()
-
-
-def widened(x: mx.array, weight: mx.array, dtype: mx.Dtype | None = None) -> mx.array:
-    """``x`` ready for a product with ``weight`` that is wanted in ``dtype``, or else in its own."""
-    dtype = dtype or x.dtype
-    return x.astype(mx.float32 if dtype.size < 4 and blas_pays(x, weight) else dtype)
+# Above this rank, doubling it would cost more time than bfloat16 saves.
+MAX_RANK_TO_DOUBLE = 32
+NUDGE = 0.7 * 2**-9  # about a quarter of the gap between two bfloat16 numbers
 
 
 def at_least_float32(x: mx.array) -> mx.array:
@@ -38,12 +26,39 @@ def as_rows(x: mx.array) -> mx.array:
     return x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
 
 
-def like(array: mx.array, other: mx.array) -> mx.array:
-    """``array`` in the dtype of ``other``, converted no sooner, and for this one use.
+def matmul(
+    x: mx.array, matrix: mx.array, experts: mx.array | None, plus: mx.array | None = None
+) -> mx.array:
+    """``x @ matrix + plus``."""
+    x = cpu.widened(x, matrix)
+    dtype = mx.result_type(x, matrix)
+    x, matrix = x.astype(dtype), matrix.astype(dtype)
+    if plus is not None and cpu.is_current():
+        plus = plus.astype(mx.result_type(plus, dtype))
+    if experts is not None:
+        product = mx.gather_mm(x, matrix, rhs_indices=experts, sorted_indices=True)
+    elif plus is not None and plus.dtype == dtype:
+        product, plus = mx.addmm(plus, x, matrix), None
+    else:
+        product = x @ matrix
+    product = cpu.paced(product, terms=x.shape[-1])
+    # On a GPU this is one pass, where addmm would first need a wider copy of ``plus``.
+    return product if plus is None else plus + product.astype(plus.dtype)
 
-    ``mx.compile`` would otherwise hold the forward pass's conversion for the backward pass.
-    """
-    return array if array.dtype == other.dtype else delayed_until(array, other).astype(other.dtype)
+
+def quantized_matmul(
+    x: mx.array, packed: Any, experts: mx.array | None, transpose: bool, format: dict[str, Any]
+) -> mx.array:
+    """``x @ matrix`` or ``x @ matrix.T``, where ``packed`` is its codes, scales and biases."""
+    codes, scales, biases = packed
+    if cpu.blas_pays(x, codes):
+        matrix = dequantized(codes, scales, biases, **format)
+        return matmul(x, matrix.swapaxes(-1, -2) if transpose else matrix, experts)
+    if experts is None:
+        return mx.quantized_matmul(x, codes, scales, biases, transpose, **format)
+    return mx.gather_qmm(
+        x, codes, scales, biases, None, experts, transpose, sorted_indices=True, **format
+    )
 
 
 def dequantized(
@@ -52,45 +67,18 @@ def dequantized(
     """``mx.dequantize`` to float32."""
     if biases is not None:
         scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
-    if biases is None or format["bits"] != 4 or device.gpu_backend():
-        return mx.dequantize(weight, scales, biases, dtype=mx.float32, **format)
-    # On the CPU it is faster to look up both codes of a byte at once, as a pair of floats.
-    byte = mx.arange(256)
-    pairs = mx.stack([byte % 16, byte // 16], axis=1).astype(mx.float32).view(mx.uint64)
-    codes = mx.take_along_axis(pairs.flatten(), weight.view(mx.uint8).flatten(), 0).view(mx.float32)
-    groups = codes.reshape(*scales.shape, -1)
-    return (groups * scales[..., None] + biases[..., None]).flatten(-2)
+        if format["bits"] == 4 and cpu.is_current():
+            return cpu.dequantize_4_bits(weight, scales, biases)
+    return mx.dequantize(weight, scales, biases, dtype=mx.float32, **format)
 
 
-def matmul(
-    x: mx.array, matrix: mx.array, experts: mx.array | None, plus: mx.array | None = None
-) -> mx.array:
-    """``x @ matrix + plus``."""
+def weight_grad(weight: mx.array, x: mx.array, d_y: mx.array, experts: mx.array | None) -> mx.array:
+    """``d_y.T @ x`` over all rows, or over the rows of each expert."""
+    d_y = as_rows(cpu.widened(d_y, weight))
+    x = as_rows(x.astype(d_y.dtype))
     if experts is None:
-        y = x @ matrix if plus is None else mx.addmm(plus, x, matrix)
-        return _paced_if_long(y, terms=x.shape[-1])
-    dtype = x.dtype
-    if mx.default_device() == mx.cpu:  # where gather_mm takes only float32
-        x = at_least_float32(x)
-    y = mx.gather_mm(x, like(matrix, x), rhs_indices=experts, sorted_indices=True).astype(dtype)
-    return y if plus is None else y + plus
-
-
-def quantized_matmul(
-    x: mx.array, experts: mx.array | None, *packed: Any, **options: Any
-) -> mx.array:
-    if experts is None:
-        return mx.quantized_matmul(x, *packed, **options)
-    options.update(rhs_indices=experts, sorted_indices=True)
-    return mx.gather_qmm(x, *packed, **options)
-
-
-def weight_grad(x: mx.array, d_y: mx.array, experts: mx.array | None, count: int) -> mx.array:
-    """``d_y.T @ x`` over all rows, or over the rows of each of ``count`` experts."""
-    x, d_y = as_rows(x), as_rows(d_y)
-    if experts is None:
-        return _paced_if_long(d_y.T @ x, terms=len(x))
-    sizes = mx.zeros(count, mx.uint32).at[experts].add(1)
+        return cpu.paced(d_y.T @ x, terms=len(x))
+    sizes = mx.zeros(len(weight), mx.uint32).at[experts].add(1)
     ends = mx.cumsum(sizes)
     return mx.segmented_mm(d_y.T, x, mx.stack([ends - sizes, ends], axis=1))
 
@@ -108,6 +96,31 @@ def bias_grad(bias: mx.array | None, d_y: mx.array, experts: mx.array | None) ->
     return mx.zeros(bias.shape, rows.dtype).at[experts].add(rows).astype(bias.dtype)
 
 
-def _paced_if_long(product: mx.array, terms: int) -> mx.array:
-    long = product.size * terms >= MIN_PRODUCTS_TO_PACE
-    return paced(product) if long and device.gpu_backend() is None else product
+def adapter_factors(
+    a: mx.array, b: mx.array, scale: float, input_dtype: mx.Dtype
+) -> tuple[mx.array, mx.array]:
+    """Factors whose product is ``scale * b @ a``, in the dtype that is best for that input.
+
+    Float32 factors need a float32 copy of every array that they multiply, and factors rounded to
+    bfloat16 add a fifth to the error. So on a GPU each is rounded twice, once nudged up and once
+    down, into an adapter of twice the rank. The two errors mostly cancel.
+    """
+    dtype = mx.result_type(input_dtype, a, b)
+    mixed = (input_dtype, dtype) == (mx.bfloat16, mx.float32)
+    if mixed and a.ndim == 2 and len(a) <= MAX_RANK_TO_DOUBLE and not cpu.is_current():
+        return _rounded_twice(a, 1), _rounded_twice(b.T, scale / 2).T
+    return a.astype(dtype), (scale * at_least_float32(b)).astype(dtype)
+
+
+def _rounded_twice(factor: mx.array, scale: float) -> mx.array:
+    """``scale * factor``, (rank, width), as (2 * rank, width) in bfloat16."""
+
+    def forward(factor: mx.array) -> mx.array:
+        nudges = mx.array([[[scale * (1 + NUDGE)]], [[scale * (1 - NUDGE)]]])
+        return (nudges * factor).astype(mx.bfloat16).flatten(0, 1)
+
+    def backward(factor: mx.array, d_both: mx.array) -> mx.array:  # one launch fewer than autodiff
+        first, second = mx.split(d_both, 2)
+        return (scale * (first.astype(mx.float32) + second)).astype(factor.dtype)
+
+    return with_vjp(forward, backward, factor)

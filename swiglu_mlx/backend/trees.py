@@ -46,7 +46,19 @@ def snapshot(tree: Any) -> Any:
     return map_arrays(lambda array, _: copy(array), tree)
 
 
+def structure_of(tree: Any) -> Any:
+    """A copy of ``tree`` to pass to ``with_arrays``, which keeps none of its arrays alive."""
+    placeholder = mx.array(0)
+    return map_arrays(lambda *_: placeholder, tree)
+
+
 def with_arrays(tree: Any, arrays: Iterable[mx.array]) -> Any:
     """A copy of ``tree`` that holds ``arrays``, in the order of ``arrays_in``."""
     remaining = iter(arrays)
     return map_arrays(lambda *_: next(remaining), tree)
+
+
+def with_trainable_arrays(tree: Any, arrays: Iterable[mx.array]) -> Any:
+    """A copy of ``tree`` that holds ``arrays`` in place of its trainable ones."""
+    remaining = iter(arrays)
+    return map_arrays(lambda array, trainable: next(remaining) if trainable else array, tree)

@@ -1,54 +1,73 @@
-"""What a gated MLP holds for its backward pass, and the order of that pass.
+"""The lean backward pass of a gated MLP. With T tokens, width D and hidden width H:
 
-With T tokens, width D and hidden width H:
+    forward                                backward
+    gate = x @ W_gate.T     T x H, held    d_h      = d_out @ W_down
+    up   = x @ W_up.T       T x H, held    d_gate   = d_h * up * act'(gate)
+    h    = act(gate) * up   T x H          d_up     = d_h * act(gate)
+    out  = h @ W_down.T     T x D          d_W_down = d_out.T @ h
+                                           d_W_gate = d_gate.T @ x
+                                           d_W_up   = d_up.T @ x
+                                           d_x      = d_gate @ W_gate + d_up @ W_up
 
-    forward                                  backward
-    gate = gate_proj(x)       T x H  held    d_h = d_out @ W_down
-    up   = up_proj(x)         T x H  held    h, d_gate, d_up = one pass over gate, up and d_h
-    h    = act(gate) * up     T x H          d_W_down = d_out.T @ h
-    out  = down_proj(h)       T x D          d_W_gate = d_gate.T @ x;  d_W_up = d_up.T @ x
-                                             d_x = d_gate @ W_gate + d_up @ W_up
+Autodiff would also hold h, act(gate) and the activation's own steps. All of those follow from gate
+and up, element by element, so the pass that gives d_gate and d_up computes h again.
+
+The MLP is ``gate_and_multiply(down, multiply(gate_proj, x), multiply(up_proj, x))``, and autodiff
+adds the two terms of d_x. For a projection with the matrix W (projections.py has the other kinds):
+
+    forward(x)          = x @ W.T
+    input_grad(d_y)     = d_y @ W
+    param_grads(x, d_y) = d_y.T @ x
+
+MLX is lazy, so a gradient that nobody asks for, such as a frozen weight's, costs nothing.
 """
 
 from typing import Any
 
 import mlx.core as mx
 
-from ..backend.autodiff import barrier, with_vjp
-from ..backend.matmul import like, widened
+from ..backend.autodiff import with_vjp
+from ..backend.ordering import delayed_until
+from ..backend.trees import arrays_in
 from ..gate import Activation, gate_backward, gate_forward
-from .projections import Projection
+from .projections import Products, Projection
 
 
-def project(projection: Projection, x: mx.array) -> mx.array:
-    """``projection`` of ``x``. Holds ``x``."""
+def multiply(projection: Projection, x: mx.array) -> Products:
+    """The gate or the up projection of ``x``. Holds ``x``."""
 
-    def backward(projection: Projection, x: mx.array, d_y: mx.array) -> tuple[Any, ...]:
-        d_y = widened(d_y, projection.weight)
-        d_x = projection.input_grad(d_y)
-        return projection.param_grads(like(x, d_y), d_y), d_x.astype(x.dtype)
+    def forward(projection: Projection, x: mx.array) -> Products:
+        return projection.forward(x)
 
-    return with_vjp(_forward, backward, projection, x)
+    def backward(projection: Projection, x: mx.array, d_y: Products) -> tuple[Any, ...]:
+        projection, x = _as_held((projection, x), d_y)
+        d_x = projection.input_grad(d_y).astype(x.dtype)
+        d_weights = projection.param_grads(x, d_y)
+        return d_weights, d_x
+
+    return with_vjp(forward, backward, projection, x)
 
 
-def gate_and_project(
+def gate_and_multiply(
     activation: Activation, down: Projection, gate: mx.array, up: mx.array
-) -> mx.array:
-    """``down`` of the gated value. Holds ``gate`` and ``up``."""
+) -> Products:
+    """The down projection of ``h``. Holds ``gate`` and ``up``."""
 
-    def forward(down: Projection, gate: mx.array, up: mx.array) -> mx.array:
-        return _forward(down, gate_forward(activation, gate, up))
+    def forward(down: Projection, gate: mx.array, up: mx.array) -> Products:
+        h = gate_forward(activation, gate, up)
+        return down.forward(h)
 
-    def backward(down: Projection, gate: mx.array, up: mx.array, d_out: mx.array) -> Any:
-        gate, up, d_out = barrier([gate, up, d_out])  # or mx.compile would hold the forward's h
-        d_out = widened(d_out, down.weight)
+    def backward(down: Projection, gate: mx.array, up: mx.array, d_out: Products) -> Any:
+        down, gate, up = _as_held((down, gate, up), d_out)
         d_h = down.input_grad(d_out).astype(gate.dtype)
         h, d_gate, d_up = gate_backward(activation, gate, up, d_h)
-        return down.param_grads(h.astype(d_out.dtype), d_out), d_gate, d_up
+        d_weights = down.param_grads(h, d_out)
+        return d_weights, d_gate, d_up
 
     return with_vjp(forward, backward, down, gate, up)
 
 
-def _forward(projection: Projection, x: mx.array) -> mx.array:
-    dtype = projection.output_dtype(x)
-    return projection.forward(widened(x, projection.weight, dtype)).astype(dtype)
+def _as_held(inputs: Any, d_outputs: Products) -> Any:
+    """The same inputs. Without this, ``mx.compile`` would notice what we compute from them again,
+    such as h, and hold the forward pass's result instead."""
+    return delayed_until(inputs, arrays_in(d_outputs)[0])

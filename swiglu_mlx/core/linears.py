@@ -3,104 +3,147 @@
 Kinds go by exact type, since a subclass may do more, and by name, so that mlx-lm is optional.
 """
 
-from typing import Any, NamedTuple
+from numbers import Real
+from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
-from ..backend.randomness import next_key
-from .projections import Dense, LoRA, Projection, Quantized
+from ..backend.calls import original_class
+from ..backend.matmul import adapter_factors
+from ..backend.private import dropout_keep
+from ..backend.randomness import can_replay, next_key
+from .projections import Dense, DoRA, LoRA, Projection, Quantized
 
 _KINDS = {
     "mlx.nn.layers.linear.Linear": "dense",
+    "mlx.nn.layers.embedding.Embedding": "dense",
     "mlx.nn.layers.quantized.QuantizedLinear": "quantized",
-    "mlx.nn.layers.distributed.AllToShardedLinear": "sharded",
-    "mlx.nn.layers.distributed.ShardedToAllLinear": "sharded",
-    "mlx.nn.layers.distributed.QuantizedAllToShardedLinear": "sharded",
-    "mlx.nn.layers.distributed.QuantizedShardedToAllLinear": "sharded",
+    "mlx.nn.layers.quantized.QuantizedEmbedding": "quantized",
+    "mlx.nn.layers.distributed.AllToShardedLinear": "repeatable",
+    "mlx.nn.layers.distributed.ShardedToAllLinear": "repeatable",
+    "mlx.nn.layers.distributed.QuantizedAllToShardedLinear": "repeatable",
+    "mlx.nn.layers.distributed.QuantizedShardedToAllLinear": "repeatable",
     "mlx_lm.models.switch_layers.SwitchLinear": "dense",
     "mlx_lm.models.switch_layers.QuantizedSwitchLinear": "quantized",
     "mlx_lm.tuner.lora.LoRALinear": "lora",
     "mlx_lm.tuner.lora.LoRASwitchLinear": "lora",
     "mlx_lm.tuner.dora.DoRALinear": "dora",
+    f"{__name__}.Repeatable": "repeatable",
 }
-_BASES = ("dense", "quantized")
 _DROPOUT = "mlx.nn.layers.dropout.Dropout"
 
 
-class Rescale(NamedTuple):
-    """What DoRA does after its matmuls."""
+class Repeatable(nn.Module):
+    """Marks a module of unknown class as treating each token alone, and as safe to run twice."""
 
-    scale: mx.array
-    bias: mx.array | None
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
 
-    def __call__(self, y: mx.array) -> mx.array:
-        y = (self.scale * y).astype(y.dtype)
-        return y if self.bias is None else y + self.bias
+    def __call__(self, *args: Any, **kwargs: Any) -> mx.array:
+        return self.module(*args, **kwargs)
 
 
 def kind_of(module: Any) -> str | None:
-    """The kind of a linear module, or None if it is unknown and must be called exactly once."""
+    """The kind of a linear module, or None if it is unknown and must be called exactly once.
+
+    A "repeatable" module is called too, but may be called again. An embedding stands for its
+    ``as_linear``.
+    """
     kind = _KINDS.get(_name_of(module))
     if kind in ("lora", "dora"):
-        usual = _name_of(module.dropout) == _DROPOUT and kind_of(module.linear) in _BASES
-        return kind if usual else None
-    if kind == "quantized":
-        # Packed weights have no gradient. If they are unfrozen, MLX's own error should say so.
-        unfrozen = module.trainable_parameter_filter(module, "weight", module["weight"])
-        return None if unfrozen or "global_scale" in module else kind
+        return kind if _is_usual_adapter(module) else None
+    if kind in ("dense", "quantized"):
+        return kind if _is_usual_matrix(module) else None
     return kind
 
 
-def read(module: Any, experts: mx.array | None) -> tuple[Projection | None, Rescale | None]:
-    """A module's matmuls, or None if it must be called, and the step that follows them, if any."""
+def as_projection(
+    module: Any, input_dtype: mx.Dtype, experts: mx.array | None = None
+) -> Projection | None:
+    """The record for one call of ``module``, or None if the module itself must be called.
+
+    If the call would draw a dropout mask, this advances the global generator in the same way.
+    """
     match kind_of(module):
         case "dense" | "quantized":
-            return _base(module, experts), None
+            return _matrix(module, input_dtype, experts)
         case "lora":
-            return _adapted(module, _base(module.linear, experts), experts), None
+            return _lora(module, _matrix(module.linear, input_dtype, experts), input_dtype)
         case "dora":
-            base = _base(module.linear, experts)
-            adapted = _adapted(module, base._replace(bias=None), experts)
-            return adapted, Rescale(module.m / _row_norms(adapted), base.bias)
-    return None, None
+            return _dora(module, _matrix(module.linear, input_dtype, experts), input_dtype)
+    return None
 
 
 def logical_shape(module: Any) -> tuple[int, ...]:
-    """The shape of a known module's weight, (..., outputs, inputs), as if it were not packed."""
-    base = module.get("linear", module)
-    *leading, width = base.weight.shape
-    if "scales" in base:  # mlx-lm's experts leave the mode's default as None
-        width = width * 32 // (base.bits or (8 if base.mode == "mxfp8" else 4))
+    """The shape of a module's largest weight, (..., outputs, inputs), as if it were not packed."""
+    holders = [part for part in module.modules() if isinstance(part.get("weight"), mx.array)]
+    holder = max(holders, key=lambda part: part.weight.size)
+    *leading, width = holder.weight.shape
+    if "scales" in holder:  # mlx-lm's experts leave the mode's default as None
+        width = width * 32 // (holder.bits or (8 if holder.mode == "mxfp8" else 4))
     return (*leading, width)
 
 
 def _name_of(module: Any) -> str:
-    """The full name of the module's class, or "" if its ``__call__`` has been replaced."""
-    kind = type(module)
-    code = getattr(kind.__call__, "__code__", None)
-    own = code is not None and code.co_qualname == f"{kind.__name__}.__call__"
-    return f"{kind.__module__}.{kind.__name__}" if own else ""
+    """The full name of the module's class, or "" if that class's code has been replaced."""
+    kind = original_class(module)
+    for method in {"__call__", "as_linear"} & vars(kind).keys():
+        code = getattr(vars(kind)[method], "__code__", None)
+        if code is None or code.co_qualname != f"{kind.__name__}.{method}":
+            return ""
+    return f"{kind.__module__}.{kind.__name__}"
 
 
-def _base(module: Any, experts: mx.array | None) -> Dense | Quantized:
+def _is_usual_matrix(module: Any) -> bool:
+    weight = module["weight"]
+    if "bias" in module and module["bias"].shape != weight.shape[:-1]:
+        return False
     if "scales" not in module:
-        return Dense(module["weight"], module.get("bias"), experts)
+        return True
+    # Packed weights have no gradient. If they are unfrozen, MLX's own error should say so.
+    unfrozen = module.trainable_parameter_filter(module, "weight", weight)
+    return not unfrozen and "global_scale" not in module
+
+
+def _is_usual_adapter(module: Any) -> bool:
+    if _name_of(module.dropout) != _DROPOUT or kind_of(module.linear) not in ("dense", "quantized"):
+        return False
+    keep = dropout_keep(module.dropout)
+    # An array in place of either number could need a gradient.
+    numbers = isinstance(module.scale, Real) and isinstance(keep, Real)
+    return numbers and (keep == 1 or can_replay())
+
+
+def _matrix(module: Any, input_dtype: mx.Dtype, experts: mx.array | None) -> Dense | Quantized:
+    weight, bias = module["weight"], module.get("bias")
+    if "scales" not in module:
+        return Dense(weight, bias, experts, _promoted(input_dtype, weight, bias))
+    scales, biases = module["scales"], module.get("biases")
+    dtype = _promoted(input_dtype, None if biases is None else scales, biases, bias)
     format = {"group_size": module.group_size, "bits": module.bits, "mode": module.mode}
-    packed = module["weight"], module["scales"], module.get("biases")
-    return Quantized(*packed, module.get("bias"), experts, format)
+    return Quantized(weight, scales, biases, bias, experts, dtype, format)
 
 
-def _adapted(module: Any, base: Dense | Quantized, experts: mx.array | None) -> LoRA:
+def _lora(module: Any, base: Dense | Quantized, input_dtype: mx.Dtype) -> LoRA:
     a, b = module["lora_a"], module["lora_b"]
-    if experts is None:  # only the experts' factors are stored as (outputs, inputs)
+    if base.experts is None:  # only the experts' factors are stored as (outputs, inputs)
         a, b = a.T, b.T
-    keep = module.dropout._p_1 if module.dropout.training else 1
+    keep = dropout_keep(module.dropout)
+    a, b = adapter_factors(a, b, float(module.scale / keep), input_dtype)
     key = next_key() if keep < 1 else None
-    return LoRA(base, Dense(a, None, experts), Dense(b, None, experts), module.scale, keep, key)
+    return LoRA(base, Dense(a, None, base.experts, a.dtype), b, keep, key)
 
 
-def _row_norms(lora: LoRA) -> mx.array:
-    base = lora.base
-    weight = mx.dequantize(*base[:3], **base.format) if isinstance(base, Quantized) else base.weight
-    adapted = weight + (lora.scale * lora.b.weight) @ lora.a.weight
-    return mx.stop_gradient(mx.linalg.norm(adapted, axis=1))
+def _dora(module: Any, base: Dense | Quantized, input_dtype: mx.Dtype) -> DoRA:
+    weight = base.weight
+    if isinstance(base, Quantized):
+        weight = mx.dequantize(weight, base.scales, base.biases, **base.format)
+    adapted = weight + (module.scale * module["lora_b"].T) @ module["lora_a"].T
+    gain = module["m"] / mx.stop_gradient(mx.linalg.norm(adapted, axis=1))
+    return DoRA(_lora(module, base._replace(bias=None), input_dtype), gain, base.bias)
+
+
+def _promoted(dtype: mx.Dtype, *arrays: mx.array | None) -> mx.Dtype:
+    return mx.result_type(dtype, *(array for array in arrays if array is not None))

@@ -1,164 +1,176 @@
-"""How each kind of linear layer multiplies, and its gradients.
+"""The kinds of projection, one record each.
 
-A projection is a named tuple of arrays, so it passes whole through a custom function, and its
-gradient is a tuple of the same kind. Each works in the dtype of the array that it is given.
+A record is a named tuple that holds all its arrays, so it passes whole through a custom function,
+and its gradient is a record of the same kind. Its methods are:
+
+    forward(x)             its products: the results of the matmuls that read x
+    input_grad(d_y)        the gradient of x, given those of the products
+    param_grads(x, d_y)    the gradients of its own arrays, given the same
+    finish(products)       the output, in ordinary ops that are left to autodiff
+    matmuls()              itself, without the arrays that only finish reads
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import mlx.core as mx
 
-from ..backend.autodiff import barrier, delayed_until
 from ..backend.matmul import (
-    at_least_float32,
     bias_grad,
     bias_rows,
-    blas_pays,
     dequantized,
-    like,
     matmul,
     quantized_matmul,
     weight_grad,
 )
+
+Products = Any  # one array, or for an adapter a pair
 
 
 class Dense(NamedTuple):
     """``y = x @ weight.T + bias``"""
 
     weight: mx.array
-    bias: mx.array | None = None
-    experts: mx.array | None = None
+    bias: mx.array | None
+    experts: mx.array | None  # see backend/matmul.py
+    dtype: mx.Dtype  # of the output
 
-    def output_dtype(self, x: mx.array) -> mx.Dtype:
-        return _promoted(x, self.weight, self.bias)
+    def forward(self, x: mx.array) -> mx.array:
+        x, matrix = x.astype(self.dtype), self.weight.swapaxes(-1, -2)
+        bias = None if self.bias is None else bias_rows(self.bias.astype(self.dtype), self.experts)
+        return matmul(x, matrix, self.experts, plus=bias)
 
-    def forward(self, x: mx.array, plus: mx.array | None = None) -> mx.array:
-        if self.bias is not None:
-            bias = bias_rows(self.bias.astype(x.dtype), self.experts)
-            plus = bias if plus is None else plus + bias
-        return matmul(x, like(self.weight, x).swapaxes(-1, -2), self.experts, plus)
+    def input_grad(self, d_y: mx.array) -> mx.array:
+        return matmul(d_y, self.weight, self.experts)
 
-    def input_grad(self, d_y: mx.array, plus: mx.array | None = None) -> mx.array:
-        return matmul(d_y, like(self.weight, d_y), self.experts, plus)
+    def param_grads(self, x: mx.array, d_y: mx.array) -> Self:
+        return self._replace(
+            weight=weight_grad(self.weight, x, d_y, self.experts).astype(self.weight.dtype),
+            bias=bias_grad(self.bias, d_y, self.experts),
+            experts=_zeros_like(self.experts),
+        )
 
-    def param_grads(self, x: mx.array, d_y: mx.array) -> "Dense":
-        d_weight = weight_grad(x, d_y, self.experts, len(self.weight)).astype(self.weight.dtype)
-        return Dense(d_weight, bias_grad(self.bias, d_y, self.experts), _no_grad(self.experts))
+    def finish(self, y: mx.array) -> mx.array:
+        return y.astype(self.dtype)
+
+    def matmuls(self) -> Self:
+        return self
 
 
 class Quantized(NamedTuple):
     """``Dense``, where each group of weights is ``scales * codes + biases``."""
 
-    weight: mx.array
+    weight: mx.array  # the codes, packed
     scales: mx.array
     biases: mx.array | None
     bias: mx.array | None
     experts: mx.array | None
+    dtype: mx.Dtype
     format: dict[str, Any]  # group_size, bits and mode
 
-    def output_dtype(self, x: mx.array) -> mx.Dtype:
-        return _promoted(x, self.biases, self.bias)
-
     def forward(self, x: mx.array) -> mx.array:
-        y = self._multiply(x, transpose=True)
+        y = self._multiply(x.astype(self.dtype), transpose=True)
         return y if self.bias is None else y + bias_rows(self.bias, self.experts)
 
     def input_grad(self, d_y: mx.array) -> mx.array:
         return self._multiply(d_y, transpose=False)
 
-    def param_grads(self, x: mx.array, d_y: mx.array) -> "Quantized":
+    def param_grads(self, x: mx.array, d_y: mx.array) -> Self:
         d_scales, d_biases = mx.zeros_like(self.scales), None
         if self.biases is not None:  # the affine mode; the others have integer scales
             ones = mx.ones(self.scales.shape)
-            codes = self._dequantized(d_y, ones, mx.zeros_like(ones))
-            d_weight = weight_grad(x, d_y, self.experts, len(self.weight)).astype(mx.float32)
+            codes = dequantized(self.weight, ones, mx.zeros_like(ones), **self.format)
+            d_weight = weight_grad(self.weight, x, d_y, self.experts).astype(mx.float32)
             groups = (*self.scales.shape, -1)
             d_scales = (d_weight * codes).reshape(groups).sum(-1).astype(self.scales.dtype)
             d_biases = d_weight.reshape(groups).sum(-1).astype(self.biases.dtype)
-        d_bias = bias_grad(self.bias, d_y, self.experts)
         return self._replace(
             weight=mx.zeros_like(self.weight),
             scales=d_scales,
             biases=d_biases,
-            bias=d_bias,
-            experts=_no_grad(self.experts),
+            bias=bias_grad(self.bias, d_y, self.experts),
+            experts=_zeros_like(self.experts),
         )
 
-    def _multiply(self, x: mx.array, transpose: bool) -> mx.array:
-        if not blas_pays(x, self.weight):
-            packed = self.weight, self.scales, self.biases
-            return quantized_matmul(x, self.experts, *packed, transpose=transpose, **self.format)
-        weight = self._dequantized(x, self.scales, self.biases)
-        return matmul(x, weight.swapaxes(-1, -2) if transpose else weight, self.experts)
+    def finish(self, y: mx.array) -> mx.array:
+        return y.astype(self.dtype)
 
-    def _dequantized(self, user: mx.array, scales: mx.array, biases: mx.array | None) -> mx.array:
-        """A float32 matrix, made no sooner than ``user`` and for no one else."""
-        return dequantized(delayed_until(self.weight, user), scales, biases, **self.format)
+    def matmuls(self) -> Self:
+        return self
+
+    def _multiply(self, x: mx.array, transpose: bool) -> mx.array:
+        packed = self.weight, self.scales, self.biases
+        return quantized_matmul(x, packed, self.experts, transpose, self.format)
 
 
 class LoRA(NamedTuple):
-    """``y = base(x) + scale * b(a(dropout(x)))``"""
+    """``y = base(x) + low @ b.T``, where ``low = dropout(x) @ a.T`` is only as wide as the rank.
+
+    ``b`` includes the adapter's scale and dropout's. The mask is drawn again from ``key``.
+    """
 
     base: Dense | Quantized
     a: Dense
-    b: Dense
-    scale: float
+    b: Any
     keep: float  # the chance that dropout keeps an element
     key: mx.array | None
 
-    @property
-    def weight(self) -> mx.array:
-        return self.base.weight
+    def forward(self, x: mx.array) -> Products:
+        return self.base.forward(x), self.a.forward(self._dropped(x))
 
-    def output_dtype(self, x: mx.array) -> mx.Dtype:
-        return self.base.output_dtype(x)
-
-    def forward(self, x: mx.array) -> mx.array:
-        kept = self._dropped(self._in_range(x))
-        a, b = self._factors(kept.dtype)
-        return b.forward(a.forward(kept), plus=self.base.forward(x))
-
-    def input_grad(self, d_y: mx.array) -> mx.array:
-        d_x, d_update = self.base.input_grad(d_y), self._in_range(d_y)
-        a, b = self._factors(d_update.dtype)
+    def input_grad(self, d_products: Products) -> mx.array:
+        d_base, d_low = d_products
+        d_x = self.base.input_grad(d_base)
         if self.key is None:
-            return a.input_grad(b.input_grad(d_update), plus=d_x)
-        return d_x + self._dropped(a.input_grad(b.input_grad(d_update)))
+            return matmul(d_low, self.a.weight, self.a.experts, plus=d_x)
+        return d_x + self._dropped(self.a.input_grad(d_low)).astype(d_x.dtype)
 
-    def param_grads(self, x: mx.array, d_y: mx.array) -> "LoRA":
-        # In the adapters' precision: rounding the factors would add a tenth to the error.
-        dtype = self.a.output_dtype(d_y)
-        kept, d_update = self._dropped(x.astype(dtype)), d_y.astype(dtype)
-        a, b = self._factors(dtype)
+    def param_grads(self, x: mx.array, d_products: Products) -> Self:
+        d_base, d_low = d_products
         return self._replace(
-            base=self.base.param_grads(x, d_y),
-            a=self.a.param_grads(kept, b.input_grad(d_update)),
-            b=self.b.param_grads(self.scale / self.keep * a.forward(kept), d_update),
-            key=_no_grad(self.key),
+            base=self.base.param_grads(x, d_base),
+            a=self.a.param_grads(self._dropped(x), d_low),
+            key=_zeros_like(self.key),
         )
 
-    def _factors(self, dtype: mx.Dtype) -> tuple[Dense, Dense]:
-        """Casting and scaling the small factors spares the T x H arrays both passes."""
-        a, b = self.a.weight, self.scale / self.keep * at_least_float32(self.b.weight)
-        return self.a._replace(weight=a.astype(dtype)), self.b._replace(weight=b.astype(dtype))
+    def finish(self, products: Products) -> mx.array:
+        base, low = products
+        return self.base.finish(matmul(low, self.b.swapaxes(-1, -2), self.a.experts, plus=base))
+
+    def matmuls(self) -> Self:
+        return self._replace(b=None)
 
     def _dropped(self, x: mx.array) -> mx.array:
-        if self.key is None:
-            return x
-        return x * mx.random.bernoulli(self.keep, x.shape, key=delayed_until(self.key, x))
-
-    def _in_range(self, x: mx.array) -> mx.array:
-        # Float32 adapters can be multiplied in bfloat16, but would underflow in float16.
-        # The barrier keeps mx.compile from holding this copy for the backward pass.
-        return barrier([x])[0].astype(self.a.output_dtype(x)) if x.dtype == mx.float16 else x
+        return x if self.key is None else x * mx.random.bernoulli(self.keep, x.shape, key=self.key)
 
 
-Projection = Dense | Quantized | LoRA
+class DoRA(NamedTuple):
+    """``y = gain * lora(x) + bias``, with one gain for each output."""
+
+    lora: LoRA
+    gain: Any
+    bias: mx.array | None
+
+    def forward(self, x: mx.array) -> Products:
+        base, low = self.lora.forward(x)
+        return self.lora.base.finish(base), low  # rounded, as the gain's gradient holds it
+
+    def input_grad(self, d_products: Products) -> mx.array:
+        return self.lora.input_grad(d_products)
+
+    def param_grads(self, x: mx.array, d_products: Products) -> Self:
+        return self._replace(lora=self.lora.param_grads(x, d_products))
+
+    def finish(self, products: Products) -> mx.array:
+        y = self.lora.finish(products)
+        y = (self.gain * y).astype(y.dtype)
+        return y if self.bias is None else y + self.bias
+
+    def matmuls(self) -> Self:
+        return self._replace(lora=self.lora.matmuls(), gain=None, bias=None)
 
 
-def _promoted(x: mx.array, *others: mx.array | None) -> mx.Dtype:
-    return mx.result_type(x, *(other for other in others if other is not None))
+Projection = Dense | Quantized | LoRA | DoRA
 
 
-def _no_grad(integers: mx.array | None) -> mx.array | None:
-    return None if integers is None else mx.zeros_like(integers)
+def _zeros_like(array: mx.array | None) -> mx.array | None:
+    return None if array is None else mx.zeros_like(array)

@@ -1,22 +1,28 @@
-"""Run any per-token function a tile at a time, holding only its inputs for the backward pass."""
+"""Hold only a function's inputs, and run it again in the backward pass, a tile at a time."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from itertools import compress
 from typing import Any
 
 import mlx.core as mx
 
-from ..backend.autodiff import delayed_until, is_floating, vjp_of_floats, with_vjp
+from ..backend import device
+from ..backend.autodiff import Arrays, is_floating, vjp_of_floats, with_vjp
 from ..backend.matmul import at_least_float32
-from ..backend.randomness import current_key, replaying
-from ..backend.trees import arrays_in, map_arrays, snapshot, trainable_flags, with_arrays
+from ..backend.ordering import delayed_until
+from ..backend.randomness import can_replay, current_key, replaying
+from ..backend.trees import (
+    arrays_in,
+    map_arrays,
+    snapshot,
+    structure_of,
+    trainable_flags,
+    with_arrays,
+)
 
-Arrays = list[mx.array]
-
-# Fewer rows leave a GPU's matmuls waiting for their weights.
-MIN_TILE_TOKENS = 512
-# Tiles form a chain, which takes time to build, and which MLX walks by recursion.
-MAX_TILES = 128
+MIN_TILE_TOKENS = 512  # fewer rows leave a GPU's matmuls waiting for their weights
+TILE_STEP = 64  # a GPU's matmuls work in blocks of this many rows
+MAX_TILES = 128  # each adds to the graph, which takes time to build
 
 
 def default_tile(tokens: int, width: int, shared: Any, least: int = MIN_TILE_TOKENS) -> int:
@@ -25,10 +31,10 @@ def default_tile(tokens: int, width: int, shared: Any, least: int = MIN_TILE_TOK
     Tiling adds a float32 sum for each trainable weight in ``shared``, so a tile whose temporaries
     are smaller than those weights saves nothing. Inputs under two tiles are left whole.
     """
-    arrays, trainable = arrays_in(shared), trainable_flags(shared)
-    summed = sum(array.size for array, trains in zip(arrays, trainable, strict=True) if trains)
-    tiles = min(max(1, tokens // max(least, summed // width)), MAX_TILES)
-    return max(1, -(-tokens // tiles))
+    trained = sum(array.size for array in compress(arrays_in(shared), trainable_flags(shared)))
+    least = max(least, max(trained, device.least_tile_elements()) // width)
+    tiles = min(max(1, tokens // least), MAX_TILES)
+    return TILE_STEP * max(1, -(-tokens // (tiles * TILE_STEP)))
 
 
 def recomputed(
@@ -39,27 +45,33 @@ def recomputed(
     Results that the backward pass does not read cost nothing there, as MLX is lazy.
 
     Args:
-        fn: Returns an array or a list of arrays. It must capture no array that needs a gradient,
-            and have no effect but to draw from the global generator, which is replayed.
-        shared: A tree of modules and arrays, which ``fn`` receives a copy of.
-        tokens: Arrays with one token per row. The first is floating.
+        fn: Returns a tree of arrays, and captures no array that needs a gradient. The second run
+            gets a copy of ``shared`` as it was before the first, and the same random numbers.
+        shared: A tree of modules and arrays.
+        tokens: Arrays with one token per row, which are cut into tiles. The first is floating.
         tile: The most rows to give ``fn`` at once. Default: all.
     """
-    tiles = _Tiles(fn, shared, tokens[0].shape[0], tile)
-    traced = False
+    if not can_replay():
+        return fn(shared, *tokens)
+    tiles = _Tiles(fn, shared, tokens, tile)
+    inputs = snapshot((list(tokens), arrays_in(shared), current_key()))
+    result = tiles.forward(shared, list(tokens))
+    outputs = arrays_in(result)
 
-    def forward(tokens: Arrays, params: Arrays, key: mx.array) -> Any:
-        nonlocal traced  # the first run advances the generator; jvp and vmap run it again
-        with replaying(key) if traced else nullcontext():
-            traced = True
-            return tiles.forward(tokens, params)
-
-    def backward(tokens: Arrays, params: Arrays, key: mx.array, d_output: Any) -> Any:
+    def run_again(tokens: Arrays, params: Arrays, key: mx.array) -> Arrays:
         with replaying(key):
-            _, d_tokens, d_params = tiles.vjp(tokens, params, arrays_in(d_output))
+            return _floats_in(tiles.forward(with_arrays(tiles.structure, params), tokens))
+
+    def backward(tokens: Arrays, params: Arrays, key: mx.array, d_outputs: Arrays) -> Any:
+        _, d_tokens, d_params = tiles.vjp(tokens, params, key, d_outputs)
         return d_tokens, d_params, mx.zeros_like(key)
 
-    return with_vjp(forward, backward, list(tokens), arrays_in(shared), current_key())
+    # The functions above outlive this call, so they must not keep the first run's arrays.
+    first_run = [_floats_in(outputs)]
+    floats = iter(with_vjp(lambda *_: first_run.pop(), backward, *inputs, plain=run_again))
+    return with_arrays(
+        result, (next(floats) if is_floating(y) else mx.stop_gradient(y) for y in outputs)
+    )
 
 
 def weighted_sum(
@@ -71,6 +83,8 @@ def weighted_sum(
     known up to a factor, so each tile's is taken at once, and nothing runs twice. The factor
     comes too late to save a float16 gradient from underflow.
     """
+    if not can_replay():
+        return (weights * fn(shared, *tokens)).sum()
 
     def values_first(*args: Any) -> mx.array:
         # Tiles wait for each other's gradients only. Values left for last would hold their inputs.
@@ -78,17 +92,19 @@ def weighted_sum(
             lambda values: values, lambda values, d: delayed_until(d, values), fn(*args)
         )
 
-    tiles = _Tiles(values_first, shared, tokens[0].shape[0], tile)
+    tiles = _Tiles(values_first, shared, tokens, tile)
     inputs, key = (list(tokens), arrays_in(shared)), current_key()
-    [values], *grads = tiles.vjp(*inputs, [weights])
+    [values], *grads = tiles.vjp(*inputs, key, [weights])
+    fn(snapshot(shared), *(array[:1] for array in tokens))  # never computed: moves the generator on
 
     def backward(total: mx.array, weights: mx.array, _: Any, factor: mx.array) -> Any:
         scaled = map_arrays(lambda grad, _: (factor * grad).astype(grad.dtype), grads)
         return mx.zeros_like(total), mx.zeros_like(weights), scaled
 
     def plain(_: mx.array, weights: mx.array, inputs: tuple[Arrays, Arrays]) -> mx.array:
+        tokens, params = inputs
         with replaying(key):
-            return (weights * tiles.forward(*inputs)).sum()
+            return (weights * tiles.forward(with_arrays(tiles.structure, params), tokens)).sum()
 
     total = mx.stop_gradient((weights * values).sum())
     return with_vjp(lambda total, *_: total, backward, total, weights, inputs, plain=plain)
@@ -97,53 +113,72 @@ def weighted_sum(
 class _Tiles:
     """``fn`` over slices of rows. Each waits for the last, or MLX would hold them all at once."""
 
-    def __init__(self, fn: Callable[..., Any], shared: Any, count: int, tile: int | None) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], shared: Any, tokens: Sequence[mx.array], tile: int | None
+    ) -> None:
         self.fn = fn
-        self.shared = snapshot(shared)
         self.trainable = trainable_flags(shared)
+        self.structure = structure_of(shared)
         self.slices = [slice(None)]
-        if tile and tile < count:
-            self.slices = [slice(start, start + tile) for start in range(0, count, tile)]
+        if tile and tile < len(tokens[0]):
+            self.slices = [slice(start, start + tile) for start in range(0, len(tokens[0]), tile)]
 
-    def forward(self, tokens: Arrays, params: Arrays) -> Any:
-        shared = with_arrays(self.shared, params)
-        outputs: list[Arrays] = []
-        done: Arrays = []
-        for rows in self.slices:
-            x, *rest = (array[rows] for array in tokens)
-            output = self.fn(shared, delayed_until(x, *done), *rest)
-            outputs.append(done := arrays_in(output))
-        return with_arrays(output, _join(outputs))
+    def forward(self, shared: Any, tokens: Arrays) -> Any:
+        """Only the first tile draws from the global generator, so that no long chain forms."""
+        _, *keys = self._keys(current_key())
+        result = self.fn(shared, *self._rows(tokens, self.slices[0]))
+        outputs = [arrays_in(result)]
+        for rows, key in zip(self.slices[1:], keys, strict=True):
+            x, *rest = self._rows(tokens, rows)
+            with replaying(key):
+                outputs.append(arrays_in(self.fn(shared, delayed_until(x, *outputs[-1]), *rest)))
+        return with_arrays(result, _joined(outputs))
 
-    def vjp(self, tokens: Arrays, params: Arrays, d_outputs: Arrays) -> tuple[Arrays, ...]:
-        """The outputs, and the gradients of ``tokens`` and of ``params``."""
-        n = len(tokens)
+    def vjp(
+        self, tokens: Arrays, params: Arrays, key: mx.array, d_outputs: Arrays
+    ) -> tuple[Arrays, Arrays, Arrays]:
+        """The floating outputs, and the gradients of ``tokens`` and of ``params``."""
+        count = len(tokens)
 
-        def fn(arrays: Arrays) -> Any:
-            return self.fn(with_arrays(self.shared, arrays[n:]), *arrays[:n])
+        def run_tile(arrays: Arrays) -> Arrays:
+            key, *tile_and_params = arrays
+            shared = with_arrays(self.structure, tile_and_params[count:])
+            with replaying(key):
+                return _floats_in(self.fn(shared, *tile_and_params[:count]))
 
+        # The second run waits for its turn, and mx.compile cannot merge it with the first.
+        keys, params = delayed_until((key, params), *d_outputs)
         outputs, d_tokens = [], []
         totals: Arrays = []
-        done: Arrays = []
-        for rows in self.slices:
-            d_tile = [array[rows] for array in d_outputs]
-            tile = [array[rows] for array in tokens]
-            tile = [delayed_until(t, *d_tile, *done) if is_floating(t) else t for t in tile]
-            output, grads = vjp_of_floats(fn, tile + params, d_tile)
+        last_results: Arrays = []
+        for rows, tile_key in zip(self.slices, self._keys(keys), strict=True):
+            d_tile = self._rows(d_outputs, rows)
+            tile = delayed_until(self._rows(tokens, rows), *d_tile, *last_results)
+            output, (_, *grads) = vjp_of_floats(run_tile, [tile_key, *tile, *params], d_tile)
             outputs.append(output)
-            d_tokens.append(grads[:n])
-            totals = list(map(_add_wide, totals, grads[n:])) if totals else grads[n:]
+            d_tokens.append(grads[:count])
+            totals = list(map(_add_wide, totals, grads[count:])) if totals else grads[count:]
             # Waiting for a frozen weight's gradient would compute it.
-            done = grads[:n] + [
-                t for t, trains in zip(totals, self.trainable, strict=True) if trains
-            ]
+            last_results = grads[:count] + list(compress(totals, self.trainable))
         d_params = [total.astype(param.dtype) for total, param in zip(totals, params, strict=True)]
-        return _join(outputs), _join(d_tokens), d_params
+        return _joined(outputs), _joined(d_tokens), d_params
+
+    def _rows(self, arrays: Arrays, rows: slice) -> Arrays:
+        return arrays if len(self.slices) == 1 else [array[rows] for array in arrays]
+
+    def _keys(self, key: mx.array) -> Arrays:
+        """The state of the generator for each tile: ``key`` itself, then keys unrelated to it."""
+        others = len(self.slices) - 1
+        return [key, *mx.random.split(~key, others)] if others else [key]
+
+
+def _floats_in(tree: Any) -> Arrays:
+    return list(filter(is_floating, arrays_in(tree)))
 
 
 def _add_wide(total: mx.array, term: mx.array) -> mx.array:
     return at_least_float32(total) + term
 
 
-def _join(tiles: Sequence[Arrays]) -> Arrays:
+def _joined(tiles: Sequence[Arrays]) -> Arrays:
     return [mx.concatenate(list(pieces)) for pieces in zip(*tiles, strict=True)]

@@ -6,7 +6,8 @@ from functools import cache, partial
 import mlx.core as mx
 
 from ..backend import device
-from ..backend.autodiff import barrier, with_vjp
+from ..backend.autodiff import with_vjp
+from ..backend.ordering import barrier
 from . import kernels, ops
 from .activations import ACTIVATIONS, Activation
 
@@ -42,7 +43,7 @@ def gate_backward(
 
 
 @cache
-def inference_gate(name: str) -> Callable[[mx.array, mx.array], mx.array]:
+def exportable_gate(name: str) -> Callable[[mx.array, mx.array], mx.array]:
     """``(gate, up) -> h`` with no custom function in it, so it exports and compiles shapeless."""
     return mx.compile(lambda gate, up: ops.plain(ACTIVATIONS[name], gate, up)[0], shapeless=True)
 
@@ -58,4 +59,4 @@ def kernel_backend(activation: Activation, dtype: mx.Dtype) -> str | None:
 def _route(activation: Activation, gate: mx.array) -> Callable[..., list[mx.array]]:
     if gate.size >= kernels.MIN_SIZE and (backend := kernel_backend(activation, gate.dtype)):
         return partial(kernels.launch, backend, activation)
-    return partial(ops.fast, activation)
+    return partial(ops.plain, activation)

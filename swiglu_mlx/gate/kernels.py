@@ -1,12 +1,12 @@
 """The gate as one GPU kernel per direction, from one text for Metal and CUDA."""
 
-import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import mlx.core as mx
 
+from ..backend.trials import trial
 from . import ops
 from .activations import Activation
 
@@ -94,24 +94,15 @@ def launch(backend: str, activation: Activation, *inputs: mx.array) -> list[mx.a
     )
 
 
-@cache
+@trial("The {0} kernel for {1.name} in {2} failed, so slower MLX ops stand in for it")
 def passes_trial(backend: str, activation: Activation, dtype: mx.Dtype) -> bool:
-    """Run both kernels once against MLX ops. If they fail to build or disagree, warn."""
-    try:
-        ramp = mx.linspace(-9, 9, 3 * GROUP * PER_THREAD + 5)
-        samples = [wave.astype(dtype) for wave in (ramp, 8 * mx.sin(5 * ramp), mx.cos(3 * ramp))]
-        tolerance = max(4 * mx.finfo(dtype).eps, 1e-4)
-        for inputs in (samples[:2], samples):
-            found = mx.stack(launch(backend, activation, *inputs))
-            expected = mx.stack(ops.plain(activation, *inputs))
-            if not mx.allclose(found, expected, rtol=tolerance, atol=tolerance):
-                raise RuntimeError("its results are wrong")
-    except (RuntimeError, ValueError) as error:
-        warnings.warn(
-            f"The {backend} kernel for {activation.name} in {dtype} failed, so slower MLX ops "
-            f"stand in for it: {error}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return False
+    """Whether both kernels build, and agree with MLX ops."""
+    ramp = mx.linspace(-9, 9, 3 * GROUP * PER_THREAD + 5)
+    samples = [wave.astype(dtype) for wave in (ramp, 8 * mx.sin(5 * ramp), mx.cos(3 * ramp))]
+    tolerance = max(4 * mx.finfo(dtype).eps, 1e-4)
+    for inputs in (samples[:2], samples):
+        found = mx.stack(launch(backend, activation, *inputs))
+        expected = mx.stack(ops.plain(activation, *inputs))
+        if not mx.allclose(found, expected, rtol=tolerance, atol=tolerance):
+            return False
     return True

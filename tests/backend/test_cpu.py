@@ -3,7 +3,7 @@
 import mlx.core as mx
 import pytest
 
-from swiglu_mlx.backend import matmul
+from swiglu_mlx.backend import cpu
 from tests.layer.test_transforms import TRANSFORMS, nested
 from tests.support.compare import assert_close
 from tests.support.layers import MODES, make, ours, plain
@@ -11,7 +11,7 @@ from tests.support.layers import MODES, make, ours, plain
 
 @pytest.fixture(autouse=True)
 def on_the_cpu_at_any_size(monkeypatch):
-    monkeypatch.setattr(matmul, "MIN_PRODUCTS_TO_PACE", 0)
+    monkeypatch.setattr(cpu, "MIN_PRODUCTS_TO_PACE", 0)
     with mx.stream(mx.cpu):
         yield
 

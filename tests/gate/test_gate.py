@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from swiglu_mlx import SwiGLU, swiglu
-from swiglu_mlx.gate import ACTIVATIONS, gate_backward, gate_forward, inference_gate
+from swiglu_mlx.gate import ACTIVATIONS, exportable_gate, gate_backward, gate_forward
 from tests.support.compare import assert_close, to_numpy
 from tests.support.parity import (
     HALVES,
@@ -27,7 +27,7 @@ def training_gate(activation):
     return lambda gate, up: gate_forward(ACTIVATIONS[activation], gate, up)
 
 
-each_form = pytest.mark.parametrize("form", [training_gate, inference_gate], ids=["train", "eval"])
+each_form = pytest.mark.parametrize("form", [training_gate, exportable_gate], ids=["train", "eval"])
 
 
 def results(fn, gate, up, d_h):

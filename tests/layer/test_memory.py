@@ -9,6 +9,7 @@ from tests.support.layers import as_loss, make, ours, plain
 
 DIMS, HIDDEN, TOKENS = 32, 128, 1024
 X = DIMS / HIDDEN
+LOW = 3 * 4 / HIDDEN  # the three adapters' products, of rank 4
 
 
 def training_step(forward, depth, kind, dtype, tokens=TOKENS, compiled=False, **options):
@@ -48,17 +49,20 @@ def test_a_layer_holds_its_input_gate_and_up_or_only_its_input(
     kind, dtype, compiled, recompute, arrays
 ):
     held = per_layer(held_bytes, ours, kind, dtype, compiled=compiled, recompute=recompute)
+    if kind != "dense" and not recompute:
+        arrays += 2 * LOW  # in float32, or at twice the rank
     assert held == pytest.approx(arrays, abs=0.1)
 
 
 @each_form
 def test_dropout_masks_are_not_held(compiled):
     held = per_layer(held_bytes, ours, "lora", mx.float32, compiled=compiled, dropout=0.1)
-    assert held == pytest.approx(2 + X, abs=0.1)
+    assert held == pytest.approx(2 + X + LOW, abs=0.1)
 
 
 def test_dora_holds_gate_and_up_once():
-    assert per_layer(held_bytes, ours, "dora", mx.float32) == pytest.approx(2 + 2 * X, abs=0.1)
+    held = per_layer(held_bytes, ours, "dora", mx.float32)
+    assert held == pytest.approx(2 + 2 * X + LOW, abs=0.1)
 
 
 def test_plain_autodiff_holds_five_arrays():

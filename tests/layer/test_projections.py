@@ -8,6 +8,7 @@ import mlx.nn as nn
 import pytest
 from mlx.utils import tree_flatten
 
+from swiglu_mlx.backend.randomness import current_key, replaying
 from tests.support.compare import assert_close
 from tests.support.layers import MODES, NAMES, Recorder, as_loss, gradients, make, ours, plain
 
@@ -107,7 +108,12 @@ def test_dropout_draws_the_masks_that_stock_draws(kind, mode):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_dropout_gradients_belong_to_the_masks_of_each_tile(compiled):
     def plain_in_tiles(layer, x):
-        return mx.concatenate([plain(layer, x[i : i + 4]) for i in range(0, len(x), 4)])
+        other_keys = mx.random.split(~current_key(), 2)
+        tiles = [plain(layer, x[:4])]
+        for start, key in zip((4, 8), other_keys, strict=True):
+            with replaying(key):
+                tiles.append(plain(layer, x[start : start + 4]))
+        return mx.concatenate(tiles)
 
     layer, x = make("lora", dropout=0.3, **MODES["recompute"]), mx.random.normal((10, 32))
     step = mx.value_and_grad(as_loss(ours, layer), (0, 1))

@@ -2,6 +2,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
+from swiglu_mlx.backend import device
 from swiglu_mlx.core import backward
 from swiglu_mlx.core.recompute import default_tile, recomputed, weighted_sum
 from tests.support.compare import assert_close
@@ -26,12 +27,24 @@ def test_tiles_are_counted_over_the_flattened_batch(shape, tile, expected, monke
 
 
 @pytest.mark.parametrize(
-    ("tokens", "frozen", "tile"),
-    [(0, True, 1), (1000, True, 1000), (1025, True, 513), (8192, True, 512), (8192, False, 2048)],
+    ("backend", "tokens", "width", "frozen", "tile"),
+    [
+        (None, 1000, 128, True, 1024),  # under two tiles, so whole
+        (None, 1025, 128, True, 576),
+        (None, 8192, 128, True, 512),
+        (None, 8192, 16, True, 4096),
+        (None, 8192, 128, False, 2048),  # as large as the sum of the weight's gradients
+        (None, 2**20, 128, True, 2**13),  # at most 128 tiles
+        ("metal", 2048, 8192, True, 2048),
+        ("metal", 4 * 2047, 14336, True, 1408),
+    ],
 )
-def test_the_default_tile_is_even_and_outweighs_the_gradient_sums(tokens, frozen, tile):
-    linear = nn.Linear(2048, 64, bias=False)
-    assert default_tile(tokens, 64, linear.freeze() if frozen else linear) == tile
+def test_the_default_tile_is_a_multiple_of_64_and_large_enough_to_pay(
+    backend, tokens, width, frozen, tile, monkeypatch
+):
+    monkeypatch.setattr(device, "gpu_backend", lambda: backend)
+    linear = nn.Linear(2048, 128, bias=False)
+    assert default_tile(tokens, width, linear.freeze() if frozen else linear) == tile
 
 
 def score(linear, x, labels):

@@ -117,9 +117,13 @@ def assert_mutant_is_caught(route, mutate):
 
 SILU = ACTIVATIONS["silu"]
 GATE_MUTANTS = {
-    "product squared": lambda g, u, s: (SILU.ops(g, u, s)[0] ** 2, *SILU.ops(g, u, s)[1:]),
-    "derivative term dropped": lambda g, u, s: (g * s(g) * u, s(g) * u, g * s(g)),
-    "gate and up swapped": lambda g, u, s: SILU.ops(u, g, s),
+    "product squared": lambda g, u: (SILU.ops(g, u)[0] ** 2, *SILU.ops(g, u)[1:]),
+    "derivative term dropped": lambda g, u: (
+        SILU.ops(g, u)[0],
+        mx.sigmoid(g) * u,
+        SILU.ops(g, u)[2],
+    ),
+    "gate and up swapped": lambda g, u: SILU.ops(u, g),
 }
 KERNEL_MUTANTS = {
     "product squared": ("h = value * u", "h = value * u * value * u"),

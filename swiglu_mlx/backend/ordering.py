@@ -1,0 +1,79 @@
+"""Control when MLX computes an array, and so how long its operands stay in memory."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+from .autodiff import Arrays, on_this_stream
+from .trees import map_arrays
+
+
+def barrier(arrays: Arrays) -> Arrays:
+    """The same arrays, none available before all are.
+
+    ``mx.compile`` cannot see through it either, so it does not merge work that is repeated on
+    the results with the original. (``mx.depends`` does both, but has no vmap or jvp.)
+    """
+    return _barrier(arrays)
+
+
+def delayed_until(tree: Any, *earlier: mx.array) -> Any:
+    """A copy of ``tree`` whose arrays are not available before ``earlier`` are.
+
+    Each gets its own barrier, as a shared one would make a frozen array look differentiated.
+    """
+    if not earlier:
+        return tree
+    signals = [mx.stop_gradient(array) for array in earlier]
+    if len(signals) > 1:
+        signals = barrier(signals)[:1]
+    return map_arrays(lambda array, _: barrier([array, *signals])[0], tree)
+
+
+def other_gradients_first(x: mx.array, *groups: Arrays) -> tuple[mx.array, list[Arrays]]:
+    """The same arrays, but the gradient of ``x`` waits for those of each group of arrays.
+
+    Weight gradients are outputs of the graph, so MLX would compute them last, and hold their
+    operands until then. Waiting for a gradient that nobody asked for would cost matmuls, and a
+    vjp is not told which are wanted. So in the backward pass ``offer`` makes a d_x that waits for
+    each group, ``notice`` runs only for the groups that are wanted, and ``choose`` runs last.
+    """
+    wanted: set[int] = set()
+
+    def offer(grads: list[Arrays]) -> list[Arrays]:
+        [d_x, *_], *d_groups = grads
+        return [[d_x, *(delayed_until(d_x, *d_group) for d_group in d_groups)], *d_groups]
+
+    def notice(group: int, d_group: Arrays) -> Arrays:
+        wanted.add(group)
+        return d_group
+
+    def choose(offers: Arrays) -> Arrays:
+        at_once, *waiting = offers
+        chosen = [waiting[group] for group in sorted(wanted)] or [at_once]
+        return [delayed_until(*chosen), *waiting]  # only the first input has a gradient
+
+    slots = _identity_with_vjp(on_this_stream(choose))([x] + [mx.stop_gradient(x)] * len(groups))
+    noticed: list[Arrays] = [
+        _identity_with_vjp(partial(notice, number))(group) if group else []
+        for number, group in enumerate(groups)
+    ]
+    [x, *_], *noticed = _identity_with_vjp(on_this_stream(offer))([slots, *noticed])
+    return x, noticed
+
+
+def _identity_with_vjp(backward: Callable[[Any], Any]) -> Any:
+    function = mx.custom_function(lambda arrays: arrays)
+    function.vjp(lambda _, d_arrays, __: backward(d_arrays))
+    return function
+
+
+def _vmap_barrier(arrays: Arrays, axes: list[int | None]) -> tuple[Arrays, list[int]]:
+    # Every result is batched: MLX's matmul goes wrong on two that are marked as unbatched.
+    return barrier(mx.vmap(lambda *same: list(same), tuple(axes))(*arrays)), [0] * len(arrays)
+
+
+_barrier = _identity_with_vjp(lambda d_arrays: d_arrays)
+_barrier.vmap(_vmap_barrier)
