@@ -1,12 +1,10 @@
-"""Find a language model's output head, and make a copy of it that may run a tile at a time.
+"""Copy an output head, once it is proven safe to run a tile at a time.
 
-A model's trunk is the submodule that runs the blocks, and its head is all that follows: the model's
-own ``__call__``, on a copy whose trunk hands back given hidden states. So tied embeddings,
-multipliers and soft caps need no code here.
+A language model's head is all that follows its trunk: the model's own ``__call__``, on a copy whose
+trunk hands back given hidden states. So tied embeddings, multipliers and soft caps need no code.
 """
 
 from collections.abc import Callable
-from copy import copy
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -15,6 +13,7 @@ import mlx.nn as nn
 from ..backend.calls import original_class, take_over
 from ..backend.trees import arrays_in, snapshot, with_arrays
 from ..proof.per_token import NotPerToken, prove_per_token
+from .trunk import block_lists, find_trunk
 
 # Given a copy of a module, token ids and hidden states, returns a module and its arguments.
 Prepare = Callable[[Any, mx.array, mx.array], tuple[nn.Module, tuple]]
@@ -83,8 +82,8 @@ class _Method(nn.Module):
 def find_head(model: nn.Module, hidden: mx.array, tile: int) -> Head:
     """All that ``model`` does with its trunk's result, ``hidden``, or ``NotPerToken``."""
     skeleton = snapshot(model)
-    trunk = _find_trunk(skeleton)
-    for name in _block_lists(trunk, skeleton.layers):  # the blocks are slow to copy for each tile
+    trunk = find_trunk(skeleton)
+    for name in block_lists(trunk, skeleton.layers):  # the blocks are slow to copy for each tile
         trunk[name] = [None] * len(trunk[name])
     vars(trunk)["_hidden_states"] = None
 
@@ -101,69 +100,5 @@ def find_head(model: nn.Module, hidden: mx.array, tile: int) -> Head:
     return head
 
 
-def run_recording(model: nn.Module, ids: mx.array) -> tuple[Any, list[Any]]:
-    """``model(ids)``, and what each call to its trunk returned.
-
-    Only the trunk and the modules above it are copied. What the forward pass assigns to those
-    copies is then assigned to the originals, so the model ends as if it had been called itself.
-    """
-    trunk = _find_trunk(model)
-    if trunk is None:
-        return model(ids), []
-    originals = [module for module in model.modules() if _holds(module, trunk)]
-    twins = {id(module): dict.__new__(type(module)) for module in originals}
-    for module in originals:
-        twin = twins[id(module)]
-        dict.update(twin, {name: twins.get(id(child), child) for name, child in module.items()})
-        vars(twin).update(vars(module))
-    results: list[Any] = []
-    vars(twins[id(trunk)])["_results"] = results
-    take_over(twins[id(trunk)], _record_result)
-
-    # A module keeps arrays and containers as its items, and all else in vars(module).
-    stores = [(module, twins[id(module)]) for module in originals]
-    stores += [(vars(module), vars(twin)) for module, twin in stores]
-    before = [dict(copied) for _, copied in stores]
-    try:
-        return twins.get(id(model), model)(ids), results
-    finally:
-        for (original, copied), old in zip(stores, before, strict=True):
-            _apply_changes(original, old, copied)
-
-
-def _record_result(call: Callable[..., Any], trunk: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    result = call(trunk, *args, **kwargs)
-    # A copy, as the head may write to it in place.
-    trunk._results.append(copy(result) if isinstance(result, mx.array) else result)
-    return result
-
-
 def _give_hidden_states(_: Callable[..., Any], trunk: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return trunk._hidden_states.__copy__()  # the proof would take copy() for a side effect
-
-
-def _apply_changes(target: dict[str, Any], old: dict[str, Any], new: dict[str, Any]) -> None:
-    for name in old.keys() - new.keys():
-        target.pop(name, None)
-    for name, value in new.items():
-        if name not in old or old[name] is not value:
-            target[name] = value
-
-
-def _find_trunk(model: nn.Module) -> Any:
-    """The submodule that owns the list of blocks, if there is one."""
-    blocks = getattr(model, "layers", ())
-    owners = (module for module in model.modules() if _block_lists(module, blocks))
-    return next((owner for owner in owners if owner is not model and callable(owner)), None)
-
-
-def _block_lists(module: nn.Module, blocks: Any) -> list[str]:
-    """The names of ``module``'s lists that hold any of ``blocks``."""
-    lists = {name: value for name, value in module.items() if isinstance(value, list)}
-    return [name for name, items in lists.items() if set(map(id, items)) & set(map(id, blocks))]
-
-
-def _holds(module: nn.Module, trunk: nn.Module) -> bool:
-    """Whether ``module`` is ``trunk``, or reaches it through attributes."""
-    children = (child for child in module.values() if isinstance(child, nn.Module))
-    return module is trunk or any(_holds(child, trunk) for child in children)

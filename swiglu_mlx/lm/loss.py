@@ -10,7 +10,7 @@ import mlx.nn as nn
 from ..backend.trees import arrays_in
 from ..core.recompute import weighted_sum
 from ..proof.per_token import NotPerToken
-from .head import UNTILED, Head, find_head, run_recording
+from .head import UNTILED, Head, find_head
 from .logprobs import (
     cross_entropy,
     fill_ignored,
@@ -20,6 +20,7 @@ from .logprobs import (
     tile_tokens,
     warn_if_large,
 )
+from .trunk import run_recording
 
 Lengths = mx.array | Sequence[Sequence[int]] | None
 

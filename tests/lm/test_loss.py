@@ -409,13 +409,36 @@ def test_a_model_updates_its_own_state_exactly_once(place):
     assert rest == expected_rest
 
 
+def test_the_root_and_a_block_see_each_others_updates_through_the_live_model():
+    class Block(nn.Module):
+        def __call__(self, x):
+            model.penalty = mx.square(x).mean()
+            return model.trunk.gain * x
+
+    class Root(Custom):
+        def __call__(self, ids):
+            self.trunk.gain = 2 * self.gain
+            logits = super().__call__(ids)
+            self.total = 3 * self.pop("penalty")
+            del self.trunk.gain
+            return logits
+
+    model, data = Root(), batch(length=23)
+    model.trunk.layers[0] = Block()
+    with pytest.warns(match="not be safe to repeat"):
+        found = lm_loss(model, *data), model.pop("total")
+    assert "penalty" not in model
+    assert "gain" not in model.trunk
+    assert_close(found, (default_loss(model, *data), model.total))
+
+
 def test_the_live_model_is_untouched_while_it_runs():
     model, seen = Custom(), []
-    before = type(model.trunk), dict(vars(model.trunk))
+    before = type(model.trunk), dict(vars(model.trunk)), list(model.trunk)
 
     class Watching(nn.Module):
         def __call__(self, x):
-            seen.append((type(model.trunk), dict(vars(model.trunk))))
+            seen.append((type(model.trunk), dict(vars(model.trunk)), list(model.trunk)))
             return x
 
     model.trunk.layers[0] = Watching()
