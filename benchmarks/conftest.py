@@ -43,7 +43,11 @@ def record(benchmark, request):
             (warm_up or run)()
         rounds = rounds or min(2000, math.ceil(budget / timeit.timeit(run, number=1)))
         benchmark.group = f"{table}: {', '.join(map(str, row.values()))}"
-        peak = peak_bytes(lambda: benchmark.pedantic(run, rounds=rounds))
+
+        def time_it():  # returns nothing, as peak_bytes would evaluate it
+            benchmark.pedantic(run, rounds=rounds)
+
+        peak = peak_bytes(time_it)
         # A list, as the file's keys get sorted.
         benchmark.extra_info.update(
             {"table": table, "row": list(row.items()), "who": who, "peak": peak, **facts}
