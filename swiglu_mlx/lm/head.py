@@ -12,6 +12,8 @@ import mlx.nn as nn
 
 from ..backend.calls import original_class, take_over
 from ..backend.trees import arrays_in, snapshot, with_arrays
+from ..core.linears import kind_of
+from ..core.mlp import lean_linear
 from ..proof.per_token import NotPerToken, prove_per_token
 from .trunk import block_lists, find_trunk
 
@@ -47,10 +49,23 @@ def _prove_head(skeleton: nn.Module, prepare: Prepare, hidden: mx.array, tile: i
         given = iter(arrays_in(weights))
         merged = [next(given) if read else old for old, read in zip(arrays, is_read, strict=True)]
         module, args = bind(merged, mx.zeros((1, len(rows)), mx.int32), rows[None])
+        _make_linears_lean(module)
         return module(*args).squeeze(0)
 
     kept: Any = [array if read else None for array, read in zip(arrays, is_read, strict=True)]
     return Head(logits, with_arrays(skeleton, kept))
+
+
+def _make_linears_lean(twin: nn.Module) -> None:
+    for module in twin.modules():
+        if kind_of(module):
+            method = "as_linear" if hasattr(module, "as_linear") else "__call__"
+            take_over(module, call_matrix, method)
+
+
+def call_matrix(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    out = lean_linear(module, args[0]) if len(args) == 1 and not kwargs else None
+    return original(module, *args, **kwargs) if out is None else out
 
 
 def as_head(function: Any, hidden: mx.array, tile: int) -> Head:

@@ -122,14 +122,14 @@ def _fused_backward(logits: mx.array, targets: mx.array, d_losses: mx.array) -> 
     fused, unfused = partial(_logits_gradient, cross_entropy), partial(_logits_gradient, _unfused)
 
     def backward(logits: mx.array, targets: mx.array, d_losses: mx.array, d_out: mx.array) -> Any:
-        return vjp_of_floats(lambda args: unfused(*args), [logits, targets, d_losses], [d_out])[1]
+        return vjp_of_floats(lambda args: [unfused(*args)], [logits, targets, d_losses], [d_out])[1]
 
     d_logits = with_vjp(fused, backward, logits, targets, d_losses, plain=unfused)
     return d_logits, mx.zeros_like(targets)
 
 
 def _logits_gradient(loss: Loss, logits: mx.array, targets: mx.array, d_losses: mx.array) -> Any:
-    _, [d_logits, _] = vjp_of_floats(lambda args: loss(*args), [logits, targets], [d_losses])
+    _, [d_logits, _] = vjp_of_floats(lambda args: [loss(*args)], [logits, targets], [d_losses])
     return d_logits
 
 

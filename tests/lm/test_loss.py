@@ -274,7 +274,7 @@ def test_a_frozen_head_runs_once_on_each_row(monkeypatch, dtype):
         loss, "row_losses", lambda *args: rows.append(len(args[-1])) or row_losses(*args)
     )
     step(model, lm_loss, batch(length=23))
-    assert rows == [24, 24, 21]
+    assert rows == [24, 24, 21, 1]  # the last only moves the generator on, and is never computed
 
 
 def test_jvp_matches_stock():
