@@ -5,8 +5,8 @@ import importlib.util
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 
+from .. import __version__
 from . import check, process
 
 # With fewer, a step may be too small for the lean backward pass, and would check nothing.
@@ -38,8 +38,7 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(
         prog="swiglu-mlx", description="Train gated MLPs with MLX in less memory."
     )
-    version = metadata.version("swiglu-mlx")
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     summary = "compare results, time and memory with plain MLX on this machine"
     checker = commands.add_parser("check", help=summary, description=summary)

@@ -11,6 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from .. import __version__
 from ..backend import device
 from ..gate import ACTIVATIONS, kernel_backend
 from . import check_layer
@@ -47,7 +48,8 @@ def _environment() -> dict[str, str]:
     backend = kernel_backend(ACTIVATIONS["silu"], mx.float32)
     name = mx.device_info().get("device_name", "unknown")
     return {
-        **{package: _version(package) for package in ("swiglu-mlx", "mlx", "mlx-lm")},
+        "swiglu-mlx": __version__,
+        **{package: _version(package) for package in ("mlx", "mlx-lm")},
         "python": platform.python_version(),
         "system": platform.platform(),
         "device": f"{device.gpu_backend() or 'cpu'} ({name})",

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -12,27 +12,34 @@ from ..backend import device
 from ..backend.trees import arrays_in, map_arrays
 from ..gate import ACTIVATIONS, kernel_backend
 from ..layer import SwiGLU
-from .measure import held_bytes, peak_bytes, relative_error, seconds
-from .process import without_tf32
+from .measure import cost, held_bytes, relative_error
+from .process import blas_is_slow, without_tf32
 
 DTYPES = {"float32": mx.float32, "bfloat16": mx.bfloat16, "float16": mx.float16}
 LAYERS = ("plain", "default", "recompute")
-# Tokens, width and hidden width. Every shape here must be large enough for `mlp.lean_pays`.
-AWKWARD_SHAPE = (523, 129, 139)
-GPU_SHAPE = (4096, 512, 1408)
-CPU_SHAPE = (1024, 64, 176)
-# A model holds the arrays of every layer at once, but works in only one layer at a time.
-DEPTH = 8
+
+
+class Shape(NamedTuple):
+    layers: int
+    tokens: int
+    dims: int
+    hidden_dims: int
+
+
+# Every shape here must be large enough for `mlp.lean_pays`.
+AWKWARD_SHAPE = Shape(1, 523, 129, 139)
+# Cost is measured on a stack. A model holds arrays for every layer, but works in one at a time.
+GPU_SHAPE = Shape(8, 8192, 512, 1408)
+CPU_SHAPE = Shape(12, 1024, 64, 176)
 
 
 def compare() -> dict[str, Any]:
     shape = GPU_SHAPE if device.gpu_backend() else CPU_SHAPE
-    sizes = dict(zip(("tokens", "dims", "hidden_dims"), shape, strict=True))
     return {
         **without_tf32(_judge),  # its errors would hide ours
-        "shape": {"layers": DEPTH, **sizes},
+        "shape": shape._asdict(),
         "steps": [
-            _cost(name, dtype, shape) for dtype in ("float32", "bfloat16") for name in LAYERS
+            _measure(name, dtype, shape) for dtype in ("float32", "bfloat16") for name in LAYERS
         ],
     }
 
@@ -52,10 +59,10 @@ def _failed_kernels() -> list[str]:
 
 
 def _errors(dtype: str) -> list[dict[str, Any]]:
-    tokens, dims, hidden_dims = AWKWARD_SHAPE
-    inputs = _inputs(dtype, tokens, dims)
+    shape = AWKWARD_SHAPE
+    inputs = _inputs(dtype, shape)
     problems = {
-        name: (_layer(name, dtype, dims, hidden_dims, bias=True, tile=tokens // 4), *inputs)
+        name: (_layer(name, dtype, shape, bias=True, tile=shape.tokens // 4), *inputs)
         for name in LAYERS
     }
     with mx.stream(mx.cpu):
@@ -74,24 +81,18 @@ def _errors(dtype: str) -> list[dict[str, Any]]:
     return rows
 
 
-def _cost(name: str, dtype: str, shape: tuple[int, int, int]) -> dict[str, Any]:
+def _measure(name: str, dtype: str, shape: Shape) -> dict[str, Any]:
     step = stack_step(name, dtype, shape)
-    peak = peak_bytes(step)  # also warms up
-    return {
-        "dtype": dtype,
-        "layer": name,
-        "seconds": seconds(step, repeats=3 if device.gpu_backend() else 1),
-        "held_bytes": held_bytes(step),
-        "peak_bytes": peak,
-    }
+    held = held_bytes(step)
+    runs = 1 if blas_is_slow() else 2  # the first also warms up, which a slow BLAS dwarfs
+    return {"dtype": dtype, "layer": name, "held_bytes": held, **cost(step, runs)}
 
 
-def stack_step(name: str, dtype: str, shape: tuple[int, int, int]) -> Callable[[], Any]:
-    """Forward and backward through ``DEPTH`` layers, each with a norm and a residual."""
-    tokens, dims, hidden_dims = shape
-    stack = nn.Sequential(*(_layer(name, dtype, dims, hidden_dims, seed) for seed in range(DEPTH)))
-    inputs = _inputs(dtype, tokens, dims)
-    gain = mx.ones(dims, DTYPES[dtype])
+def stack_step(name: str, dtype: str, shape: Shape) -> Callable[[], Any]:
+    """Forward and backward through a stack of layers, each with a norm and a residual."""
+    stack = nn.Sequential(*(_layer(name, dtype, shape, seed) for seed in range(shape.layers)))
+    inputs = _inputs(dtype, shape)
+    gain = mx.ones(shape.dims, DTYPES[dtype])
     mx.eval(stack.state, inputs, gain)
 
     def forward(stack: nn.Sequential, x: mx.array) -> mx.array:
@@ -103,24 +104,18 @@ def stack_step(name: str, dtype: str, shape: tuple[int, int, int]) -> Callable[[
 
 
 def _layer(
-    name: str,
-    dtype: str,
-    dims: int,
-    hidden_dims: int,
-    seed: int = 0,
-    bias: bool = False,
-    tile: int | None = None,
+    name: str, dtype: str, shape: Shape, seed: int = 0, bias: bool = False, tile: int | None = None
 ) -> SwiGLU:
     """A layer whose weights are the same for every ``name``."""
     options: Any = {"recompute": True, "tile_tokens": tile} if name == "recompute" else {}
-    layer = SwiGLU(dims, hidden_dims, bias, key=mx.random.key(seed), **options)
+    layer = SwiGLU(shape.dims, shape.hidden_dims, bias, key=mx.random.key(seed), **options)
     layer.set_dtype(DTYPES[dtype])
     return layer
 
 
-def _inputs(dtype: str, tokens: int, dims: int) -> tuple[mx.array, mx.array]:
+def _inputs(dtype: str, shape: Shape) -> tuple[mx.array, mx.array]:
     """An input, and a gradient for the output."""
-    x, d_out = mx.random.normal((2, tokens, dims), key=mx.random.key(1))
+    x, d_out = mx.random.normal((2, shape.tokens, shape.dims), key=mx.random.key(1))
     return (3 * x).astype(DTYPES[dtype]), d_out.astype(DTYPES[dtype])
 
 

@@ -1,9 +1,9 @@
 """Compare one LoRA step of an mlx-lm model as mlx-lm runs it and as ``swiglu-mlx lora`` does."""
 
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -15,7 +15,7 @@ from ..backend.autodiff import is_floating
 from ..backend.trees import arrays_in
 from ..lm.patch import patch
 from ..lm.step import lm_value_and_grad
-from .measure import peak_bytes, relative_error
+from .measure import cost, relative_error
 from .process import may_use_tf32, without_tf32
 from .stock import load_model, rebound
 
@@ -102,12 +102,5 @@ def _measure(
     print(f"Running two steps with {name}...", file=sys.stderr, flush=True)
     (value, _), grads = step(batch, lengths)
     mx.eval(value, grads)
-    started: list[float] = []
-
-    def timed() -> Any:  # one run serves both measures, as it can take minutes on a CPU
-        started.append(time.perf_counter())
-        return step(batch, lengths)
-
-    peak = peak_bytes(timed)
-    cost = {"seconds": time.perf_counter() - started[0], "peak_bytes": peak}
-    return {"run": name, "loss": float(value), **cost}, (value, grads)
+    row = {"run": name, "loss": float(value), **cost(partial(step, batch, lengths))}
+    return row, (value, grads)

@@ -36,14 +36,17 @@ def held_bytes(step: Callable[[], tuple[Any, Any]]) -> int:
     return _settled_bytes() - before
 
 
-def seconds(step: Callable[[], Any], repeats: int = 3) -> float:
-    """The shortest time to evaluate ``step()``. Run a compiled step once beforehand."""
+def cost(step: Callable[[], Any], runs: int = 1) -> dict[str, float]:
+    """The shortest time and the highest peak of some runs. Each run serves both measures."""
     times = []
-    for _ in range(repeats):
+
+    def timed() -> None:
         start = time.perf_counter()
         mx.eval(step())
         times.append(time.perf_counter() - start)
-    return min(times)
+
+    peaks = [peak_bytes(timed) for _ in range(runs)]
+    return {"seconds": min(times), "peak_bytes": max(peaks)}
 
 
 def relative_error(found: Any, expected: Any) -> float:

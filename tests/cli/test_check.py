@@ -4,12 +4,12 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
-from importlib import metadata
 
 import mlx.core as mx
 import pytest
 from mlx_lm.models import llama
 
+from swiglu_mlx import __version__
 from swiglu_mlx.backend import device
 from swiglu_mlx.cli import check_layer, check_model, main, process
 from swiglu_mlx.core.mlp import lean_pays
@@ -30,9 +30,8 @@ def run_bare(*arguments):
 
 @pytest.fixture
 def quick(monkeypatch):
-    monkeypatch.setattr(check_layer, "CPU_SHAPE", (16, 8, 8))
-    monkeypatch.setattr(check_layer, "GPU_SHAPE", (16, 8, 8))
-    monkeypatch.setattr(check_layer, "DEPTH", 2)
+    monkeypatch.setattr(check_layer, "CPU_SHAPE", check_layer.Shape(2, 16, 8, 8))
+    monkeypatch.setattr(check_layer, "GPU_SHAPE", check_layer.Shape(2, 16, 8, 8))
 
 
 def break_backward(monkeypatch, factor):
@@ -70,7 +69,7 @@ def test_check_needs_only_mlx_and_finds_the_blas_that_the_tests_use():
 def test_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
-    assert capsys.readouterr().out == f"swiglu-mlx {metadata.version('swiglu-mlx')}\n"
+    assert capsys.readouterr().out == f"swiglu-mlx {__version__}\n"
 
 
 def test_tf32_is_turned_off_only_in_another_process(monkeypatch):
@@ -190,7 +189,7 @@ def test_bad_arguments_get_the_usage(arguments, capsys):
 @pytest.mark.parametrize("fast_blas", [True, False])
 def test_check_uses_shapes_that_take_the_lean_path(fast_blas, monkeypatch):
     monkeypatch.setattr(device, "has_fast_blas", lambda: fast_blas)
-    for tokens, dims, _ in (
+    for _, tokens, dims, _ in (
         check_layer.AWKWARD_SHAPE,
         check_layer.CPU_SHAPE,
         check_layer.GPU_SHAPE,
