@@ -10,7 +10,7 @@ import mlx.nn as nn
 from ..backend.trees import arrays_in
 
 # Each compiled shape keeps its graph and some GPU buffers, and too many buffers end a run.
-MAX_SHAPES = 128
+MAX_SHAPES = 96
 
 
 class Compiled:

@@ -9,7 +9,7 @@ GROUP_COST = 64
 WIDTH_STEP = 32
 WIDTHS_PER_DOUBLING = 4
 # The head runs on a whole number of these parts of a group.
-HEAD_PARTS = 4
+HEAD_PARTS = 3
 
 
 class Row(NamedTuple):

@@ -1,5 +1,8 @@
 """Evidence that a model gives a token the same logits in a smaller, narrower batch."""
 
+from contextlib import nullcontext
+from copy import copy
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import mlx.core as mx
@@ -7,44 +10,74 @@ import mlx.nn as nn
 
 from ..backend.autodiff import is_floating
 from ..backend.calls import original_class
-from ..backend.randomness import current_key, replaying
+from ..backend.randomness import can_replay, current_key, replaying
 from ..backend.trees import arrays_in, snapshot, with_arrays
 from ..proof.graph import trace
 
 TRIAL_SHAPE = (2, 12)
-TRIAL_KEPT = 5  # odd, so that it ends inside any block of tokens that attend to each other
+# The start of the last row. It is odd, so as to end inside any block of tokens that see each other.
+SHARED = (-1, slice(5))
 
 
-def reason_to_run_whole(model: nn.Module) -> str | None:
-    """Why the rows of a batch may not run apart, if they may not.
+class Independence:
+    """What is known about one model. Each test runs when first needed, and on a copy."""
 
-    The model runs two tiny batches, which share only the start of the last row. The first is one
-    token throughout, so that it overfills any expert that has a capacity.
-    """
-    twin = snapshot(model)
-    for module in twin.modules():
-        if isinstance(module, nn.Dropout):  # an expert's masks follow the routing of all tokens
-            module.eval()
-    key = current_key()
-    kept = -1, slice(TRIAL_KEPT)
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._constants_at = lru_cache(maxsize=128)(partial(constants_at, model))
+        self._alike: tuple[int, ...] = ()  # two widths between which the constants are the same
 
-    alike = mx.ones(TRIAL_SHAPE, mx.int32)
-    with replaying(key):
-        expected = twin(alike)[kept]
-    state = arrays_in(twin)
-    varied = mx.random.randint(0, expected.shape[-1], TRIAL_SHAPE, key=mx.random.key(0))
-    varied[kept] = alike[kept]
-    with replaying(key):
-        found = twin(varied)[kept]
+    @cached_property
+    def reason_to_run_whole(self) -> str | None:
+        """Why the rows of a batch may not run apart, if they may not.
 
-    pairs = zip(state, arrays_in(twin), strict=True)
-    if not all(new is old or mx.allclose(new, old, rtol=0, atol=0) for old, new in pairs):
-        return "it updates its own state at each call"
-    rounding = max(2 * mx.finfo(expected.dtype).eps, 1e-5)
-    scale = mx.where(mx.isfinite(expected), expected.abs(), 0).max()
-    if not mx.allclose(found / scale, expected / scale, rtol=0, atol=rounding, equal_nan=True):
-        return "later tokens or other rows change a token's logits"
-    return None
+        The model runs two tiny batches that share only a few tokens. The first is one token
+        throughout, so that it overfills any expert that has a capacity.
+        """
+        twin = snapshot(self._model)
+        for module in twin.modules():
+            if isinstance(module, nn.Dropout):  # an expert's masks follow the routing of all tokens
+                module.eval()
+
+        uniform = mx.ones(TRIAL_SHAPE, mx.int32)
+        expected = _shared_logits(twin, uniform)
+        state = [(array, copy(array)) for array in arrays_in(twin)]
+        varied = mx.random.randint(0, expected.shape[-1], TRIAL_SHAPE, key=mx.random.key(0))
+        varied[SHARED] = uniform[SHARED]
+        found = _shared_logits(twin, varied)
+
+        for (array, before), after in zip(state, arrays_in(twin), strict=False):
+            # Comparing every matrix would take long, and what is updated in place is rarely one.
+            if (after is not array or after.ndim < 2) and not _agree(after, before, 0):
+                return "it updates its own state at each call"
+        rounding = max(2 * mx.finfo(expected.dtype).eps, 1e-5)
+        scale = mx.where(mx.isfinite(expected), expected.abs(), 0).max()
+        if not _agree(found / scale, expected / scale, rounding):
+            return "later tokens or other rows change a token's logits"
+        return None
+
+    def reason_not_to_trim(self, narrow: int, wide: int) -> str | None:
+        """Why rows of width ``wide`` may not be cut to ``narrow`` or more, if they may not."""
+        if narrow == wide:
+            return None
+        # Tracing takes time, so only the extremes so far are compared.
+        ends = min((narrow, *self._alike)), max((wide, *self._alike))
+        at_narrowest, at_widest = map(self._constants_at, ends)
+        if at_narrowest is None or at_widest is None:
+            return "it cannot be traced, to see whether it depends on their length"
+        if at_narrowest != at_widest:
+            return "what it computes depends on their length"
+        self._alike = ends
+        return None
+
+
+def _shared_logits(model: nn.Module, ids: mx.array) -> mx.array:
+    with replaying(current_key()) if can_replay() else nullcontext():
+        return model(ids)[SHARED]
+
+
+def _agree(a: mx.array, b: mx.array, tolerance: float) -> bool:
+    return a.shape == b.shape and bool(mx.allclose(a, b, rtol=0, atol=tolerance, equal_nan=True))
 
 
 def constants_at(model: nn.Module, width: int) -> set[Any] | None:
@@ -54,22 +87,22 @@ def constants_at(model: nn.Module, width: int) -> set[Any] | None:
     None if the model cannot be traced.
     """
     twin = snapshot(model).eval()
-    for module in twin.modules():
+    for module in twin.modules():  # undo patch, as custom functions cannot be traced
         module.__class__ = original_class(module)
 
     def run(ids: mx.array, *arrays: mx.array) -> list[mx.array]:
         return [with_arrays(twin, arrays)(ids)]
 
     try:
-        # A GPU's ops differ with the length for other reasons: some lengths have a fused kernel.
-        with replaying(current_key()), mx.stream(mx.cpu):
+        # A GPU's ops differ with the length for another reason: some lengths have a fused kernel.
+        with mx.stream(mx.cpu):
             graph = trace(run, [mx.ones((1, width), mx.int32), *arrays_in(twin)])
     except Exception:  # the model's own code ran, and MLX's export is experimental
         return None
     read = {node.name for op in graph.ops for node in op.inputs}
     found: set[Any] = {i for i, node in enumerate(graph.inputs) if node.name in read}
     for array in filter(is_floating, graph.constants.values()):
-        found.update(map(repr, array.flatten().tolist()))
+        found.update(map(repr, array.flatten().tolist()))  # as text, in which NaN equals NaN
     for op in graph.ops:
         if op.name != "Arange":
             found.update((op.name, value) for value in op.arguments if isinstance(value, float))

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cached_property, lru_cache, partial
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -12,9 +12,9 @@ from mlx.utils import tree_map
 
 from ..backend.trees import arrays_in
 from .checkpointing import checkpointing
-from .compiled import MAX_SHAPES, Compiled, outline
+from .compiled import Compiled, outline
 from .groups import GROUP_COST, Group, Row, group_of, group_rows
-from .independence import constants_at, reason_to_run_whole
+from .independence import Independence
 from .loss import counted_positions, weighted_loss
 
 # Float32 sums as large as the model take about the memory that this many positions do.
@@ -113,33 +113,21 @@ class _Runner:
         self._model = model
         self._max_tokens = max_tokens
         self._group_cost = GROUP_COST + _cost_of_sums(model)
-        self._constants_at = lru_cache(MAX_SHAPES)(partial(constants_at, model))
+        self._independence = Independence(model)
 
     def groups(self, rows: list[Row], width: int) -> list[Group]:
         """The cheapest groups that give the results of the whole batch."""
-        cut = partial(group_rows, batch_width=width, max_tokens=self._max_tokens)
-        groups = cut(rows, group_cost=self._group_cost)
+        limits = width, self._max_tokens, self._group_cost
+        groups = group_rows(rows, *limits)
         if not groups or groups[0].shape == (len(rows), width):
             return groups
-        if self._reason_to_run_whole:
-            self._warn(f"runs each batch whole: {self._reason_to_run_whole}")
+        if reason := self._independence.reason_to_run_whole:
+            self._warn(f"runs each batch whole: {reason}")
             return [group_of(rows, list(range(len(rows))), width)]
-        for narrower in {group.width for group in groups} - {width}:
-            if reason := self._reason_not_to_trim(width, narrower):
-                self._warn(f"does not trim rows: {reason}")
-                return cut([row._replace(width=width) for row in rows], group_cost=self._group_cost)
+        if reason := self._independence.reason_not_to_trim(groups[-1].width, width):
+            self._warn(f"does not trim rows: {reason}")
+            return group_rows([row._replace(width=width) for row in rows], *limits)
         return groups
-
-    @cached_property
-    def _reason_to_run_whole(self) -> str | None:
-        return reason_to_run_whole(self._model)
-
-    def _reason_not_to_trim(self, width: int, narrower: int) -> str | None:
-        if self._constants_at(width) is None:
-            return "it cannot be traced, to see whether it depends on their length"
-        if self._constants_at(width) != self._constants_at(narrower):
-            return "what it computes depends on their length"
-        return None
 
     def _warn(self, what: str) -> None:
         name = f"{type(self._model).__module__}.{type(self._model).__name__}"

@@ -95,7 +95,7 @@ def test_a_patched_model_gets_the_results_of_mlx_lm(kind, checkpoint):
     patch(model, recompute=checkpoint)
     step = lm_value_and_grad(model, max_tokens=96, checkpoint=checkpoint)
     assert_close(step(*data), expected, 1e-4)
-    assert (step.positions_given, step.positions_run, step.positions_scored) == (480, 224, 136)
+    assert (step.positions_given, step.positions_run, step.positions_scored) == (480, 224, 152)
 
 
 NOT_TRIMMED = {
@@ -235,7 +235,7 @@ class CallCounter(nn.Module):
         self._calls = mx.array(0)
 
     def __call__(self, x):
-        self._calls = self._calls + 1
+        self._calls += 1
         return x
 
 
