@@ -3,58 +3,94 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
+from itertools import compress
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..backend.autodiff import Arrays, is_floating
 from ..backend.calls import hand_back, take_over
 from ..backend.ordering import other_gradients_first
-from ..backend.trees import arrays_in, with_arrays
+from ..backend.trees import arrays_in, trainable_flags, with_trainable_arrays
 from ..core.recompute import recomputed
+
+
+class _CannotRepeat(Exception):
+    """Says why a block cannot be run a second time."""
 
 
 @contextmanager
 def checkpointing(blocks: Iterable[Any]) -> Iterator[None]:
-    """Inside, these blocks hold only their inputs for the backward pass."""
+    """Inside, these blocks hold only their inputs for the backward pass, or a warning says why."""
     distinct = {id(block): block for block in blocks if isinstance(block, nn.Module)}.values()
     for block in distinct:
         take_over(block, _checkpointed_call)
+        vars(block)["_never_called"] = True
     try:
         yield
     finally:
         for block in distinct:
             hand_back(block, _checkpointed_call)
+        uncalled = [block for block in distinct if vars(block).pop("_never_called", False)]
+    if uncalled:
+        _warn(uncalled[0], f"the model never calls {len(uncalled)} of its {len(distinct)} blocks")
 
 
 def _checkpointed_call(
     call: Callable[..., Any], block: nn.Module, *args: Any, **kwargs: Any
 ) -> Any:
-    given = arrays_in((args, kwargs))
-    if not (block.training and given):
-        return call(block, *args, **kwargs)
-    if not _is_plain((*args, *kwargs.values())):
-        message = "is not checkpointed, as it is given a cache or another mutable object."
-        warnings.warn(f"{type(block).__name__} {message}", stacklevel=2)
-        return call(block, *args, **kwargs)
-
-    def run(inputs: tuple[nn.Module, Any, Any]) -> Any:
-        block, args, kwargs = inputs
+    vars(block).pop("_never_called", None)
+    try:
+        given = sorted(_arrays_reached((args, kwargs)), key=is_floating, reverse=True)
+        if not (given and is_floating(given[0])):
+            raise _CannotRepeat("it is given no floating array")
+    except _CannotRepeat as reason:
+        _warn(block, str(reason))
         return call(block, *args, **kwargs)
 
     # Any gradient left for last, such as that of shared keys, would hold the second run's arrays.
-    original = block.trainable_parameters()
     x, *others = given
-    x, (weights, *groups) = other_gradients_first(x, arrays_in(original), *([y] for y in others))
-    args, kwargs = with_arrays((args, kwargs), [x, *arrays_in(groups)])
-    try:
-        return recomputed(run, (block.update(with_arrays(original, weights)), args, kwargs))
-    finally:
-        block.update(original)
+    weights = list(compress(arrays_in(block), trainable_flags(block)))
+    x, (weights, *others) = other_gradients_first(x, weights, *([y] for y in others))
+    inputs = with_trainable_arrays(block, weights), [x, *arrays_in(others)]
+
+    # The first run may write to a cache. The second gets a copy of it as it is now.
+    slots = [object() for _ in given]
+    template = _copy_with((args, kwargs), given, slots)
+    first_call = [lambda: call(block, *args, **kwargs)]  # used up, to let go of its arrays
+
+    def run(inputs: tuple[nn.Module, Arrays]) -> Any:
+        if first_call:
+            return first_call.pop()()
+        twin, arrays = inputs
+        same_args, same_kwargs = _copy_with(template, slots, arrays)
+        return call(twin, *same_args, **same_kwargs)
+
+    return recomputed(run, inputs)
 
 
-def _is_plain(value: Any) -> bool:
-    """Whether ``value`` is no cache or the like, through which gradients would pass unseen."""
-    if isinstance(value, tuple):
-        return all(map(_is_plain, value))
-    return isinstance(value, mx.array | int | float | str | None)
+def _arrays_reached(value: Any, parents: tuple[int, ...] = ()) -> Arrays:
+    """Every array in a block's arguments, caches included. One that was missed would silently
+    get no gradient, so whatever might hide one is refused."""
+    if isinstance(value, mx.array):
+        return [value]
+    if isinstance(value, int | float | str | mx.Dtype | None) or id(value) in parents:
+        return []
+    if callable(value) or not (isinstance(value, tuple | list | dict) or hasattr(value, "__dict__")):
+        raise _CannotRepeat(f"it is given a {type(value).__name__}, which may hide arrays")
+    parts = [*getattr(value, "__dict__", {}).values()]
+    if isinstance(value, tuple | list | dict):
+        parts += value.values() if isinstance(value, dict) else value
+    return [array for part in parts for array in _arrays_reached(part, (*parents, id(value)))]
+
+
+def _copy_with(tree: Any, old: list[Any], new: list[Any]) -> Any:
+    """A deep copy of ``tree``, with each of the objects ``new`` in place of its ``old``."""
+    return deepcopy(tree, dict(zip(map(id, old), new, strict=True)))
+
+
+def _warn(block: nn.Module, reason: str) -> None:
+    message = f"{type(block).__name__} is not checkpointed: {reason}."
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
