@@ -10,9 +10,9 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..backend.autodiff import Arrays, is_floating
+from ..backend.autodiff import Arrays, is_floating, with_vjp
 from ..backend.calls import hand_back, take_over
-from ..backend.ordering import other_gradients_first
+from ..backend.ordering import barrier, other_gradients_first
 from ..backend.trees import arrays_in, trainable_flags, with_trainable_arrays
 from ..core.recompute import recomputed
 
@@ -50,12 +50,6 @@ def _checkpointed_call(
         _warn(block, str(reason))
         return call(block, *args, **kwargs)
 
-    # Any gradient left for last, such as that of shared keys, would hold the second run's arrays.
-    x, *others = given
-    weights = list(compress(arrays_in(block), trainable_flags(block)))
-    x, (weights, *others) = other_gradients_first(x, weights, *([y] for y in others))
-    inputs = with_trainable_arrays(block, weights), [x, *arrays_in(others)]
-
     # The first run may write to a cache. The second gets a copy of it as it is now.
     slots = [object() for _ in given]
     template = _copy_with((args, kwargs), given, slots)
@@ -68,7 +62,25 @@ def _checkpointed_call(
         same_args, same_kwargs = _copy_with(template, slots, arrays)
         return call(twin, *same_args, **same_kwargs)
 
-    return recomputed(run, inputs)
+    return recomputed(run, _gradients_together(block, given))
+
+
+def _gradients_together(block: nn.Module, given: Arrays) -> tuple[nn.Module, Arrays]:
+    """The same block and arrays, but the backward pass finishes the block before it moves on.
+
+    A gradient left for last, such as that of shared keys, would hold the second run's arrays.
+    """
+    # Any array that is shaped like the first may be the one that leads to the block before.
+    alike = [
+        i for i, y in enumerate(given) if (y.shape, y.dtype) == (given[0].shape, given[0].dtype)
+    ]
+    if len(alike) > 1:
+        joined = with_vjp(lambda same: same, lambda _, d: barrier(d), [given[i] for i in alike])
+        given = [joined[alike.index(i)] if i in alike else y for i, y in enumerate(given)]
+    x, *others = given
+    weights = list(compress(arrays_in(block), trainable_flags(block)))
+    x, (weights, *groups) = other_gradients_first(x, weights, *([y] for y in others))
+    return with_trainable_arrays(block, weights), [x, *arrays_in(groups)]
 
 
 def _arrays_reached(value: Any, parents: tuple[int, ...] = ()) -> Arrays:
@@ -78,7 +90,9 @@ def _arrays_reached(value: Any, parents: tuple[int, ...] = ()) -> Arrays:
         return [value]
     if isinstance(value, int | float | str | mx.Dtype | None) or id(value) in parents:
         return []
-    if callable(value) or not (isinstance(value, tuple | list | dict) or hasattr(value, "__dict__")):
+    if callable(value) or not (
+        isinstance(value, tuple | list | dict) or hasattr(value, "__dict__")
+    ):
         raise _CannotRepeat(f"it is given a {type(value).__name__}, which may hide arrays")
     parts = [*getattr(value, "__dict__", {}).values()]
     if isinstance(value, tuple | list | dict):
