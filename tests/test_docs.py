@@ -29,6 +29,18 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def anchors(page):
+    """The names that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_headings(page):
+    for file, anchor in re.findall(r"\]\(((?!http)[^)#]*\.md|)#([^)]+)\)", page.read_text()):
+        assert anchor in anchors(page.parent / file if file else page)
+
+
 def test_the_training_example_learns(capsys):
     runpy.run_path(str(ROOT / "examples" / "train.py"))
     losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]

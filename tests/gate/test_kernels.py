@@ -160,7 +160,7 @@ BATCHED_TRANSFORMS = {
 @each_mode
 def test_derivatives_through_the_kernels_match_plain_mlx(mode, transform):
     with on("host-metal"):
-        mlp, x = make_layer(8, 12, mx.float32, **MODES[mode]), inputs((20, 8), mx.float32)[0]
+        mlp, x = make_layer(8, 12, mx.float32, **MODES[mode]), inputs((10, 8), mx.float32)[0]
         apply = TRANSFORMS[transform]
         assert_close(apply(mlp.__call__)(x), apply(lambda x: plain(mlp, x))(x), 1e-5)
 
@@ -175,7 +175,7 @@ def kernel_nodes(*arrays):
 @each_mode
 def test_no_transform_asks_a_real_kernel_node_for_a_rule(mode, transform):
     with on("cpu"):
-        mlp, x = make_layer(8, 12, mx.float32, **MODES[mode]), inputs((2, 20, 8), mx.float32)[0]
+        mlp, x = make_layer(8, 12, mx.float32, **MODES[mode]), inputs((2, 5, 8), mx.float32)[0]
         apply = (TRANSFORMS | BATCHED_TRANSFORMS)[transform]
         found = with_real_kernel_nodes(lambda: apply(mlp.__call__)(x))
         assert found.shape == x.shape

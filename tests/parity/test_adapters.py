@@ -15,7 +15,7 @@ from tests.support.parity import (
     reference_results,
 )
 
-TOKENS, DIMS, HIDDEN = 10, 32, 64
+TOKENS, DIMS, HIDDEN = 7, 32, 64
 KINDS = {
     "lora": {},
     "4-bit-lora": {"bits": 4},
@@ -46,7 +46,7 @@ def test_adapted_layers_agree(parity, kind, dtype, dropout, mode):
     mlp = make_layer(
         DIMS, HIDDEN, dtype, True, rank=4, dropout=dropout, **KINDS[kind], **MODES[mode]
     )
-    masks = next_masks(mlp, PROJECTIONS, tiles=[4, 4, 2] if mode == "recompute" else [TOKENS])
+    masks = next_masks(mlp, PROJECTIONS, tiles=[4, 3] if mode == "recompute" else [TOKENS])
     x, d_out = inputs((TOKENS, DIMS), dtype)
     parity(mlp, x, d_out, references=reference_results(mlp, x, d_out, masks=masks))
 

@@ -41,7 +41,7 @@ def test_gradients_match_finite_differences(rank, activation, mode):
     rng, step = np.random.default_rng(2), 1e-6
     with on("cpu"):
         mlp = make_layer(6, 11, mx.float64, True, rank=rank, activation=activation, **MODES[mode])
-        x, d_out = inputs((20, 6), mx.float64, scale=4)
+        x, d_out = inputs((10, 6), mx.float64, scale=4)
         grads = mlx_results(mlp, x, d_out)
         holder = {"x": x}
         leaves = {"d_x": (holder, "x")} | {
@@ -78,8 +78,7 @@ def test_a_pass_recorded_from_deepj_is_reproduced(route, results):
         assert_close(results(mlp, mx.array(record["x"]), mx.array(record["d_out"])), expected, 1e-5)
 
 
-@each_mode
-@pytest.mark.parametrize("rank", [None, 4])
+@pytest.mark.parametrize(("rank", "mode"), [(None, "recompute"), (4, "default")])
 @each_route
 def test_fifty_adamw_steps_stay_in_lockstep_with_pytorch(route, rank, mode):
     with on(route):

@@ -1,10 +1,11 @@
 """Half-precision error against float64, beside that of plain MLX on the same layer."""
 
+import numpy as np
 import pytest
 
-from tests.support.layers import MODES
 from tests.support.parity import (
     HALVES,
+    ROUTES,
     each_activation,
     each_dtype,
     each_route,
@@ -19,20 +20,28 @@ from tests.support.parity import (
 
 # The layer may round just as plain MLX does, and then the order of a sum decides which is ahead.
 TIE = 1.02
+# On a GPU, float32 adapters are rounded to the base's dtype for their matmuls.
+ROUNDED_ADAPTERS = 1.1
+each_base = pytest.mark.parametrize("bits", [None, 4], ids=["dense", "4-bit"])
 
 
-def error_ratios(mlp, dtype):
-    x, d_out = inputs((128, mlp.dims), dtype)
+def error_ratios(mlp, dtype, seed):
+    x, d_out = inputs((128, mlp.dims), dtype, seed=seed)
     exact = numpy_results(mlp, x, d_out)
     ours = relative_errors(mlx_results(mlp, x, d_out), exact)
     theirs = relative_errors(mlx_results(mlp, x, d_out, plain), exact)
     return {name: ours[name] / theirs[name] for name in exact}
 
 
-def assert_no_worse_than_plain(dtype, *layers):
-    draws = [error_ratios(mlp, dtype) for mlp in layers]
-    ratios = {name: round(sum(d[name] for d in draws) / len(draws), 2) for name in draws[0]}
-    assert max(ratios.values()) <= TIE, ratios
+def mean_ratios(dtype, draws=1, **options):
+    """For each result, our error over plain MLX's, as a mean over layers and inputs."""
+    layers = [make_layer(64, 128, dtype, seed=seed, **options) for seed in range(draws)]
+    ratios = [error_ratios(mlp, dtype, seed) for seed, mlp in enumerate(layers, draws)]
+    return {name: np.mean([each[name] for each in ratios]) for name in ratios[0]}
+
+
+def assert_within(limit, ratios):
+    assert all(ratio <= limit for ratio in ratios.values()), ratios
 
 
 @each_activation
@@ -40,21 +49,29 @@ def assert_no_worse_than_plain(dtype, *layers):
 @each_route
 def test_half_precision_error_is_not_above_plain_mlx(route, dtype, activation):
     with on(route):
-        assert_no_worse_than_plain(dtype, make_layer(128, 256, dtype, True, activation=activation))
+        assert_within(TIE, mean_ratios(dtype, bias=True, activation=activation))
 
 
 @each_dtype(*HALVES)
 @each_route
 def test_summing_over_tiles_keeps_the_error_below_plain_mlx(route, dtype):
     with on(route):
-        assert_no_worse_than_plain(dtype, make_layer(128, 256, dtype, **MODES["recompute"]))
+        assert_within(TIE, mean_ratios(dtype, recompute=True, tile_tokens=16))
 
 
-@pytest.mark.parametrize("bits", [None, 4])
+@each_base
 @each_dtype(*HALVES)
-@each_route
-def test_lora_error_is_not_above_plain_mlx(route, dtype, bits):
-    with on(route):
+def test_lora_error_on_the_cpu_is_not_above_plain_mlx(dtype, bits):
+    with on("cpu"):
         # Errors through a rank of 8 are few and correlated: one draw varies by a tenth.
-        layers = [make_layer(128, 256, dtype, rank=8, bits=bits, seed=seed) for seed in range(4)]
-        assert_no_worse_than_plain(dtype, *layers)
+        assert_within(TIE, mean_ratios(dtype, draws=4, rank=8, bits=bits))
+
+
+@pytest.mark.parametrize("update", [0.1, 1, 4])
+@each_base
+@each_dtype(*HALVES)
+@pytest.mark.parametrize("route", [route for route in ROUTES if route != "cpu"])
+def test_lora_error_on_the_gpu_route_is_within_a_tenth_of_plain_mlx(route, dtype, bits, update):
+    with on(route):
+        ratios = mean_ratios(dtype, draws=8, rank=8, bits=bits, update=update)
+    assert_within(ROUNDED_ADAPTERS, ratios)

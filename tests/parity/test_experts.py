@@ -1,5 +1,6 @@
 """The lean backward pass on the children of mlx-lm's SwitchGLU, against a loop over experts."""
 
+import math
 from functools import partial
 
 import mlx.core as mx
@@ -11,7 +12,6 @@ from mlx_lm.models import activations, switch_layers
 from swiglu_mlx.core.experts import gated_experts
 from swiglu_mlx.settings import Settings
 from tests.support.compare import assert_close
-from tests.support.layers import MODES
 from tests.support.parity import (
     HALVES,
     PROJECTIONS,
@@ -19,6 +19,7 @@ from tests.support.parity import (
     each_mode,
     each_route,
     fill,
+    in_mode,
     inputs,
     mlx_results,
     normal,
@@ -45,7 +46,8 @@ def make_experts(dtype=mx.float32, activation="silu", bias=False, **options):
 
 def ours(glu, x, indices, mode, activation="silu"):
     layers = tuple(glu[name] for name in PROJECTIONS)
-    return gated_experts(layers, x, indices, Settings(activation, **MODES[mode]))
+    settings = Settings(activation, **in_mode(mode, math.prod(indices.shape[:-1])))
+    return gated_experts(layers, x, indices, settings)
 
 
 def random_indices(*shape):

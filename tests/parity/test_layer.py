@@ -7,7 +7,6 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.support.layers import MODES
 from tests.support.parity import (
     HALVES,
     PLAIN_GATES,
@@ -17,6 +16,7 @@ from tests.support.parity import (
     each_dtype,
     each_mode,
     each_route,
+    in_mode,
     inputs,
     make_layer,
 )
@@ -31,7 +31,7 @@ each_bias = pytest.mark.parametrize("bias", [False, True], ids=["no-bias", "bias
     ("route", "dtype"), [("cpu", mx.float64), *product(ROUTES, [mx.float32])], ids=str
 )
 def test_all_three_agree(parity, dtype, activation, mode, bias):
-    mlp = make_layer(24, 41, dtype, bias, activation=activation, **MODES[mode])
+    mlp = make_layer(24, 41, dtype, bias, activation=activation, **in_mode(mode, 39))
     parity(mlp, *inputs((3, 13, 24), dtype, scale=4))  # reaches gpt_oss's limits
 
 
@@ -41,7 +41,7 @@ def test_all_three_agree(parity, dtype, activation, mode, bias):
 @each_dtype(*HALVES)
 @each_route
 def test_all_three_agree_in_half_precision(parity, dtype, activation, mode, bias):
-    mlp = make_layer(24, 41, dtype, bias, activation=activation, **MODES[mode])
+    mlp = make_layer(24, 41, dtype, bias, activation=activation, **in_mode(mode, 39))
     x, d_out = inputs((3, 13, 24), dtype)
     if bias and activation == "relu":  # exact sums: a rounding could flip the gate's sign
         x, mlp.gate_proj.weight = mx.round(x), mx.round(8 * mlp.gate_proj.weight) / 8

@@ -8,12 +8,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from swiglu_mlx import SwiGLU
 from tests.support.compare import assert_close, to_numpy
-from tests.support.layers import MODES
 from tests.support.parity import (
     TOLERANCE,
     each_dtype,
     each_mode,
     each_route,
+    in_mode,
     inputs,
     mlx_results,
     on,
@@ -50,8 +50,9 @@ def real():
 @each_route
 def test_a_real_mlp_matches_transformers_forward_and_backward(real, route, dtype, mode):
     weights, x, d_out, expected = real
+    prefix = f"model.layers.{LAYER}.mlp."
     with on(route):
-        mlp = SwiGLU.from_state_dict(weights, prefix=f"model.layers.{LAYER}.mlp.", **MODES[mode])
+        mlp = SwiGLU.from_state_dict(weights, prefix=prefix, **in_mode(mode, x.shape[1]))
         mlp.set_dtype(dtype)
         found = mlx_results(mlp, x.astype(dtype), d_out.astype(dtype))
     assert_close(found, expected, TOLERANCE[dtype])

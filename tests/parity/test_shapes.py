@@ -12,6 +12,7 @@ from tests.support.parity import (
     each_dtype,
     each_mode,
     each_route,
+    in_mode,
     inputs,
     make_layer,
     reference_results,
@@ -36,8 +37,7 @@ def make_case(tokens, dims, hidden, kind, dtype):
 def assert_case_agrees(parity, shape, kind, dtype, mode):
     tokens, dims, hidden = shape
     source, x, d_out, references = make_case(*shape, kind, dtype)
-    three_tiles = {"recompute": True, "tile_tokens": 1 + tokens // 3}
-    mlp = SwiGLU(dims, hidden, **(three_tiles if mode == "recompute" else {}))
+    mlp = SwiGLU(dims, hidden, **in_mode(mode, tokens))
     for name in PROJECTIONS:
         mlp[name] = source[name]
     parity(mlp, x, d_out, references=references)

@@ -40,6 +40,11 @@ def each_dtype(*dtypes):
     return pytest.mark.parametrize("dtype", dtypes, ids=lambda dtype: str(dtype).split(".")[-1])
 
 
+def in_mode(mode, tokens):
+    """The options of a mode, with three tiles for ``recompute``. More would only take longer."""
+    return {"recompute": True, "tile_tokens": 1 + tokens // 3} if mode == "recompute" else {}
+
+
 @contextmanager
 def on(route):
     """Run on "cpu" or "gpu", or with the kernels on the host: "host-metal" or "host-cuda"."""
