@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from mlx_lm.models import activations, switch_layers
 
-from swiglu_mlx.core.experts import gated_experts
+from swiglu_mlx.core.experts import eval_experts, gated_experts
 from swiglu_mlx.settings import Settings
 from tests.support.compare import assert_close
 from tests.support.parity import (
@@ -84,6 +84,19 @@ def test_each_kind_of_expert_matches_the_loop(parity, kind, mode):
 def test_half_precision_experts_match_the_loop(parity, kind, dtype, mode):
     glu, activation = make_experts(dtype, **KINDS[kind]), KINDS[kind].get("activation", "silu")
     assert_matches_loop(parity, glu, random_indices(2, 19, 2), mode, activation, dtype)
+
+
+@each_dtype(mx.float32, mx.bfloat16)
+@pytest.mark.parametrize("kind", ["biases", "qlora"])
+@pytest.mark.parametrize("route", ["cpu"])  # a GPU runs mlx-lm's own code in eval mode
+def test_eval_mode_matches_the_loop(parity, kind, dtype):
+    def call(glu, x):
+        return eval_experts([glu[name] for name in PROJECTIONS], x, indices, "silu")
+
+    glu, indices = make_experts(dtype, **KINDS[kind]).eval(), random_indices(256, 2)
+    x, d_out = inputs((256, DIMS), dtype)[0], inputs((256, 2, DIMS), dtype)[1]
+    references = reference_results(glu, x, d_out, indices=indices, activation="silu")
+    parity(glu, x, d_out, call=call, references=references)
 
 
 ROUTINGS = {

@@ -3,10 +3,12 @@
 from itertools import product
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from swiglu_mlx.core.mlp import gated_mlp
 from tests.support.parity import (
     HALVES,
     PLAIN_GATES,
@@ -46,6 +48,18 @@ def test_all_three_agree_in_half_precision(parity, dtype, activation, mode, bias
     if bias and activation == "relu":  # exact sums: a rounding could flip the gate's sign
         x, mlp.gate_proj.weight = mx.round(x), mx.round(8 * mlp.gate_proj.weight) / 8
     parity(mlp, x, d_out)
+
+
+@pytest.mark.parametrize("up_first", [False, True])
+@each_route
+def test_a_fused_projection_agrees(parity, up_first):
+    def call(mlp, x):
+        halves = [mlp.gate_proj.weight, mlp.up_proj.weight]
+        fused = nn.Linear(24, 2 * 41, bias=False)
+        fused.weight = mx.concatenate(halves[::-1] if up_first else halves)
+        return gated_mlp([fused, mlp.down_proj], x, mlp.settings, up_first)
+
+    parity(make_layer(24, 41, mx.bfloat16), *inputs((13, 24), mx.bfloat16), call=call)
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
