@@ -3,11 +3,9 @@
 import contextlib
 import ctypes
 import gc
-import os
 
 import torch  # noqa: F401  (loaded after OpenBLAS, it would mix two thread pools and run slower)
 
-os.environ["MLX_ENABLE_TF32"] = "0"  # TF32 matmuls would fail float32 parity
 with contextlib.suppress(OSError):
     ctypes.CDLL("libopenblas.so.0", mode=ctypes.RTLD_GLOBAL)
 

@@ -1,7 +1,12 @@
+import os
+
 import mlx.core as mx
 import pytest
 
 from swiglu_mlx.core import mlp
+
+# TF32 would fail float32 parity. MLX reads this at its first GPU matmul. Benchmarks leave it alone.
+os.environ["MLX_ENABLE_TF32"] = "0"
 
 
 @pytest.fixture(autouse=True)

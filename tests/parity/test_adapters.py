@@ -108,4 +108,6 @@ def test_a_gpu_leaves_a_projection_with_no_adapter_to_mlx(bits):
     with on("host-metal"):
         mlp = make_layer(DIMS, HIDDEN, mx.bfloat16, bits=bits)
         for training in (True, False):
-            assert lean_linear(mlp.up_proj.train(training), mx.ones((256, DIMS), mx.bfloat16)) is None
+            assert (
+                lean_linear(mlp.up_proj.train(training), mx.ones((256, DIMS), mx.bfloat16)) is None
+            )

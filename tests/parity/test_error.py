@@ -20,7 +20,7 @@ from tests.support.parity import (
 
 # The layer may round just as plain MLX does, and then the order of a sum decides which is ahead.
 TIE = 1.02
-# On a GPU, float32 adapters are rounded to the base's dtype for their matmuls.
+# On a GPU, the float32 adapters of a bfloat16 base are multiplied in bfloat16.
 ROUNDED_ADAPTERS = 1.1
 each_base = pytest.mark.parametrize("bits", [None, 4], ids=["dense", "4-bit"])
 

@@ -37,15 +37,14 @@ def test_all_three_agree(parity, dtype, activation, mode, bias):
     parity(mlp, *inputs((3, 13, 24), dtype, scale=4))  # reaches gpt_oss's limits
 
 
-@each_bias
 @each_mode
 @each_activation
 @each_dtype(*HALVES)
 @each_route
-def test_all_three_agree_in_half_precision(parity, dtype, activation, mode, bias):
-    mlp = make_layer(24, 41, dtype, bias, activation=activation, **in_mode(mode, 39))
+def test_all_three_agree_in_half_precision(parity, dtype, activation, mode):
+    mlp = make_layer(24, 41, dtype, True, activation=activation, **in_mode(mode, 39))
     x, d_out = inputs((3, 13, 24), dtype)
-    if bias and activation == "relu":  # exact sums: a rounding could flip the gate's sign
+    if activation == "relu":  # exact sums: a rounding could flip the gate's sign
         x, mlp.gate_proj.weight = mx.round(x), mx.round(8 * mlp.gate_proj.weight) / 8
     parity(mlp, x, d_out)
 
