@@ -17,7 +17,7 @@ from .head import UNTILED, Head, as_head
 Loss = Callable[[mx.array, mx.array], mx.array]  # of each row of logits, given its target
 
 CPU_TILE_TOKENS = 128
-GPU_TILE_TOKENS = 448  # each tile reads the head's weights again
+GPU_TILE_TOKENS = 224  # rounded up to 256; each tile reads the head's weights again
 GPU_TILES_IN_FLIGHT = 3  # Metal holds the buffers of this many, so no fewer tiles save memory
 
 
@@ -66,10 +66,8 @@ def tile_tokens(head: Head, tokens: int, vocabulary: int) -> int:
         return default_tile(tokens, vocabulary, head.weights, CPU_TILE_TOKENS)
     # Each tile of a trained head also writes a whole gradient, and adds it to a float32 sum.
     trained = sum(array.size for array in arrays_in(head.weights.trainable_parameters()))
-    least = max(GPU_TILE_TOKENS, 4 * trained // vocabulary)
-    if tokens // least <= GPU_TILES_IN_FLIGHT:
-        return tokens
-    return default_tile(tokens, vocabulary, None, least)
+    tile = default_tile(tokens, vocabulary, None, max(GPU_TILE_TOKENS, 4 * trained // vocabulary))
+    return tile if tokens > GPU_TILES_IN_FLIGHT * tile else tokens
 
 
 def in_tiles(

@@ -275,7 +275,7 @@ def test_the_peak_is_a_third_of_the_plain_form_and_grows_only_with_the_inputs():
 @pytest.mark.default_dispatch
 @pytest.mark.parametrize(
     ("trained", "count", "tile"),
-    [(False, 1024, 1024), (False, 2047, 512), (True, 8192, 8192), (True, 16384, 4096)],
+    [(False, 768, 768), (False, 2047, 256), (True, 8192, 8192), (True, 16384, 4096)],
 )
 def test_a_gpu_tiles_only_where_that_outweighs_the_buffers_in_flight(
     monkeypatch, trained, count, tile
