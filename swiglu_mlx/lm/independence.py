@@ -102,7 +102,8 @@ def constants_at(model: nn.Module, width: int) -> set[Any] | None:
     read = {node.name for op in graph.ops for node in op.inputs}
     found: set[Any] = {i for i, node in enumerate(graph.inputs) if node.name in read}
     for array in filter(is_floating, graph.constants.values()):
-        found.update(map(repr, array.flatten().tolist()))  # as text, in which NaN equals NaN
+        values: Any = array.flatten().tolist()
+        found.update(map(repr, values))  # as text, in which NaN equals NaN
     for op in graph.ops:
         if op.name != "Arange":
             found.update((op.name, value) for value in op.arguments if isinstance(value, float))
