@@ -36,6 +36,14 @@ def original_class(module: Any) -> Any:
     return next(kind for kind in type(module).__mro__ if "_handler" not in vars(kind))
 
 
+def as_original(module: nn.Module) -> nn.Module:
+    """A copy of ``module`` that has its original class, and shares its arrays and children."""
+    twin = dict.__new__(original_class(module))
+    dict.update(twin, module)
+    vars(twin).update(vars(module))
+    return twin
+
+
 @cache
 def _subclass(kind: Any, handler: Handler, method: str, **extras: Any) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:

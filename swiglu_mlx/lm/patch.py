@@ -1,48 +1,32 @@
-"""Give the gated MLPs of any model the lean backward pass, in place."""
+"""Give the gated MLPs and the adapters of any model the lean backward pass, in place."""
 
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from ..backend.calls import take_over
-from ..backend.trees import arrays_in
-from ..core.experts import gated_experts
-from ..core.mlp import gated_mlp, lean_pays
+from ..backend import cpu
+from ..backend.calls import Handler, as_original, hand_back, handler_of, original_class, take_over
+from ..core.linears import kind_of, logical_shape
 from ..layer import SwiGLU
-from ..proof.mlp import Unproved, prove, recognize
+from ..proof.hazards import asks_for_exact_types
+from ..proof.mlp import Unproved
+from ..proof.projections import looks_adapted
+from ..proof.recognize import recognize, why_not_repeatable
 from ..settings import Settings, check_flag
+from .patch_calls import call_adapter, call_matrix, call_mlp
+from .patch_report import Report
 
-
-@dataclass(frozen=True)
-class Report:
-    """What ``patch`` did. The root module's path is the empty string.
-
-    Attributes:
-        patched: The paths of the modules that have the lean backward pass.
-        skipped: The path of each module that resembles a gated MLP, and why it was left alone.
-    """
-
-    patched: list[str]
-    skipped: dict[str, str]
-
-    def __str__(self) -> str:
-        groups: dict[tuple[str, str, str], list[str]] = defaultdict(list)
-        for path in self.patched:
-            groups["patched", _pattern(path), ""].append(path)
-        for path, reason in self.skipped.items():
-            groups["skipped", _pattern(path), reason].append(path)
-        rows = [
-            (verdict, len(paths), pattern if len(paths) > 1 else paths[0] or "(root)", reason)
-            for (verdict, pattern, reason), paths in groups.items()
-        ]
-        width = max((len(row[2]) for row in rows), default=0)
-        lines = [f"{v} {n:>4}  {where:<{width}}  {why}".rstrip() for v, n, where, why in rows]
-        return "\n".join(lines) or "no gated MLP found"
+# For each role that a module can have: what takes over, and which method. Pickles hold these names.
+_ROLES: dict[str, tuple[Handler, str]] = {
+    "mlp": (call_mlp, "__call__"),
+    "adapter": (call_adapter, "__call__"),
+    "matrix": (call_matrix, "__call__"),
+    "embedding": (call_matrix, "as_linear"),
+}
 
 
 def patch(
@@ -52,40 +36,34 @@ def patch(
     tile_tokens: int | None = None,
     strict: bool = False,
 ) -> Report:
-    """Give every gated MLP in ``model`` the lean backward pass, without changing what it computes.
+    """Give every gated MLP and adapter in ``model`` the lean backward pass.
+
+    What the model computes does not change. On a CPU, its other projections also get faster.
 
     Args:
         model: Any module. It is changed in place, and may itself be the MLP.
         recompute: Hold only each MLP's input, and work a tile at a time, for two more matmuls.
         tile_tokens: The most tokens in a tile, with ``recompute``. Default: from the shapes.
-        strict: Raise ``ValueError`` and change nothing if a module would be skipped.
+        strict: Raise ``ValueError`` and change nothing if an MLP would be skipped.
     """
     options = Settings(recompute=recompute, tile_tokens=tile_tokens)
     check_flag("strict", strict)
-    report = Report([], {})
-    chosen: list[tuple[nn.Module, type]] = []
-    for path, module in _walk(model):
-        try:
-            if isinstance(module, SwiGLU):
-                chosen.append((module, type(module)))
-            elif recognize(stock := _stock_view(module)):
-                chosen.append((module, type(stock)))
-            else:
-                continue
-            report.patched.append(path)
-        except Unproved as reason:
-            report.skipped[path] = str(reason)
+    _check_module(model)
+    report = Report()
+    chosen = list(_choose(model, "", report))
     if strict and report.skipped:
         raise ValueError(
             f"Expected to patch every gated MLP, but would skip these, so changed nothing:\n"
-            f"{Report([], report.skipped)}"
+            f"{Report(skipped=report.skipped)}"
         )
-    if not chosen:
+    if not (report.patched or report.projections):
         warnings.warn(f"Nothing was patched in {type(model).__name__}:\n{report}", stacklevel=2)
     unpatch(model)
-    for module, _ in chosen:
+    for module, role in chosen:
         if not isinstance(module, SwiGLU):
-            _patched(module)._lean_options = options
+            _patched(module, role)
+            if role == "mlp":
+                module._lean_options = options
         elif recompute:  # otherwise it keeps the options that it was built with
             vars(module).setdefault("_settings_before_patch", module.settings)
             module.settings = replace(options, activation=module.settings.activation)
@@ -94,75 +72,87 @@ def patch(
 
 def unpatch(model: nn.Module) -> None:
     """Undo ``patch``. Weights and adapters stay as they are now."""
-    for _, module in _walk(model):
-        if stock := _stock_class(module):
-            module.__class__ = stock
-            vars(module).pop("_lean_options", None)
+    _check_module(model)
+    for module in model.modules():
+        for handler, _ in _ROLES.values():
+            hand_back(module, handler)
+        vars(module).pop("_lean_options", None)
         if settings := vars(module).pop("_settings_before_patch", None):
             module.settings = settings
 
 
-def _call_mlp(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    if module.training and (out := _lean_call(module, args, kwargs)) is not None:
-        return out
-    return original(module, *args, **kwargs)
+def _choose(
+    module: nn.Module, path: str, report: Report, may_take_over: bool = True
+) -> Iterator[tuple[nn.Module, str]]:
+    """Yield each module to patch, with its role, in order of definition. Fill in ``report``."""
+    role = _role_as_mlp(module, path, report)
+    if role is None and may_take_over:
+        role = _role_as_projection(module, path, report)
+    if role:
+        yield module, role
+    # We do the work of an MLP's projections and of a known adapter's base without calling them.
+    # And code that asks for an exact type could tell that a child has been taken over.
+    leave_children = role == "mlp" or kind_of(module) or asks_for_exact_types(module)
+    children: Any = tree_flatten(module.children(), is_leaf=nn.Module.is_module)
+    for name, child in children:
+        yield from _choose(child, _joined(path, name), report, not leave_children)
 
 
-def _lean_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The module's result, or None if this call is too small to gain or cannot be proved.
-
-    Anything may have changed since ``patch``: an attribute, a child, a global, the class, the
-    shape of the input. So each call is proved anew, which under ``mx.compile`` means once.
-    """
-    arrays = arrays_in((args, kwargs))
-    if not (arrays and lean_pays(arrays[0], module._lean_options.recompute)):
-        return None
-    try:
-        recipe = prove(_stock_view(module), args, kwargs)
-    except Unproved as reason:
-        message = f"A patched {type(module).__name__} runs its original code, as {reason}."
-        warnings.warn(message, stacklevel=3)
-        return None
-    layers = [module[name] for name in recipe.names]
-    settings = replace(module._lean_options, activation=recipe.activation)
-    if recipe.routed:
-        return gated_experts(layers, arrays[0], arrays[1], settings)
-    return gated_mlp(layers, arrays[0], settings)
+def _role_as_mlp(module: nn.Module, path: str, report: Report) -> str | None:
+    if not isinstance(module, SwiGLU):
+        try:
+            recipe = recognize(module)
+        except Unproved as reason:
+            report.skipped[path] = str(reason)
+            return None
+        if recipe is None:
+            return None
+        for name in recipe.names:
+            _is_lean(module[name], _joined(path, name), report)
+    report.patched.append(path)
+    return "mlp"
 
 
-def _stock_class(module: nn.Module) -> Any:
-    return vars(type(module)).get("_stock")
+def _role_as_projection(module: nn.Module, path: str, report: Report) -> str | None:
+    if kind_of(module) in ("dense", "quantized"):
+        # These gain only speed, and only on a CPU. Elsewhere they keep their exact type.
+        if not cpu.is_current() or len(logical_shape(module)) != 2:
+            return None
+        return "embedding" if hasattr(module, "as_linear") else "matrix"
+    if looks_adapted(module) and _is_lean(module, path, report):
+        report.projections.append(path)
+        return "adapter"
+    return None
 
 
-def _stock_view(module: nn.Module) -> nn.Module:
-    """``module`` with the class that it had before ``patch``, sharing its children."""
-    if not (stock := _stock_class(module)):
-        return module
-    view = dict.__new__(stock)
-    dict.update(view, module)
-    vars(view).update(vars(module))
-    return view
+def _is_lean(projection: nn.Module, path: str, report: Report) -> bool:
+    """Whether we know ``projection``, or may run it twice. If not, ``report`` says why."""
+    reason = None if kind_of(projection) else why_not_repeatable(projection)
+    if reason:
+        kind = original_class(projection)
+        report.smaller_gain[path] = (
+            f"{kind.__module__}.{kind.__qualname__} holds what it did before, as {reason}"
+        )
+    return not reason
 
 
-def _patched(module: nn.Module) -> nn.Module:
-    if not _stock_class(module):  # it may be at two paths
-        take_over(module, _call_mlp, _stock=type(module), __reduce_ex__=_for_pickle)
+def _patched(module: nn.Module, role: str = "mlp") -> nn.Module:
+    """Take ``module`` over. Pickles name this function, so it cannot move."""
+    handler, method = _ROLES[role]
+    if handler_of(module) is not handler:  # it may be at two paths
+        take_over(module, handler, method, _role=role, __reduce_ex__=_for_pickle)
     return module
 
 
 def _for_pickle(module: nn.Module, protocol: int) -> Any:
-    return _patched, (_stock_view(module),)
+    """Pickle cannot find our subclass by name, so it gets the original and how to patch it."""
+    return _patched, (as_original(module), module._role)
 
 
-def _walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Every module with its path, in the order of definition."""
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"Expected an mlx.nn.Module, received {type(module).__name__}.")
-    yield path, module
-    children: Any = tree_flatten(module.children(), is_leaf=nn.Module.is_module)
-    for name, child in children:
-        yield from _walk(child, f"{path}.{name}" if path else name)
+def _check_module(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected an mlx.nn.Module, received {type(model).__name__}.")
 
 
-def _pattern(path: str) -> str:
-    return ".".join("*" if step.isdigit() else step for step in path.split("."))
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name

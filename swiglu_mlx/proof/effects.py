@@ -19,6 +19,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..backend.private import generator_state, overwrite_generator_state
+from ..backend.randomness import can_replay
 from ..backend.trials import trial
 from .hazards import hazards_in
 
@@ -43,13 +45,14 @@ def call_purely(fn: Callable[[], Any], trusted: CodeType | None = None) -> Any:
 
 def call_without_drawing(fn: Callable[[], Any]) -> Any:
     """Return ``fn()``. If it draws random numbers, undo that and raise ``SideEffect``."""
-    state: Any = mx.random.state
-    key = state[0]
+    if not can_replay():
+        raise SideEffect("this release of MLX does not show whether it draws random numbers")
+    key = generator_state()
     try:
         return fn()
     finally:
-        if state[0] is not key:  # a draw replaces the array
-            state[0][...] = key
+        if generator_state() is not key:
+            overwrite_generator_state(key)
             raise SideEffect("it draws random numbers, as dropout does")
 
 

@@ -38,6 +38,8 @@ class Graph(NamedTuple):
 
 def trace(fn: Callable[..., list[mx.array]], inputs: Sequence[mx.array]) -> Graph:
     """The graph of ``fn(*inputs)``. Raises if ``fn`` reads the value of an input."""
+    if _is_compiling_shapeless():
+        raise RuntimeError("it is being compiled shapeless")
     if not can_read_graphs():
         raise RuntimeError("this release of MLX describes its graphs in an unknown way")
     return _read_events(fn, inputs)
@@ -79,6 +81,14 @@ def can_read_graphs() -> bool:
         and product.outputs == graph.outputs
         and (graph.outputs[0].shape, graph.outputs[0].dtype) == ((5, 2), mx.float32)
     )
+
+
+def _is_compiling_shapeless() -> bool:
+    """MLX then adds ops of its own to each broadcast, which would also fail the trial for good."""
+    try:
+        return bool(stops_before(mx.array([1, 2]) * 2))
+    except Exception:  # the trial will report it
+        return False
 
 
 def _read_events(fn: Callable[..., list[mx.array]], inputs: Sequence[mx.array]) -> Graph:

@@ -7,6 +7,8 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
+from ..backend.calls import original_class
+
 _ASSIGNMENT = re.compile(r"(STORE|DELETE)_(ATTR|GLOBAL)")
 _ITEM_ASSIGNMENT = re.compile(r"(STORE|DELETE)_(SUBSCR|SLICE)")
 _LOAD_VARIABLE = re.compile(r"LOAD_(FAST|DEREF)")
@@ -46,6 +48,12 @@ def hazards_in(code: CodeType) -> Hazards:
     asks = {s.line for s in steps if s.name == "LOAD_GLOBAL" and s.argument == "type"}
     formats = {s.line for s in steps if s.name.startswith("FORMAT_")}
     return Hazards(assigns, dict(updates), asks - formats)
+
+
+def asks_for_exact_types(module: Any) -> bool:
+    """Whether the ``__call__`` of ``module`` uses ``type``, other than for a message."""
+    code = getattr(original_class(module).__call__, "__code__", None)
+    return code is not None and bool(hazards_in(code).type_checks)
 
 
 def _updated_variable(steps: list[_Step], index: int) -> str | None:

@@ -1,48 +1,31 @@
-"""Prove that a module is a gated MLP, from the ops that it runs.
+"""Prove that one call of a module is a gated MLP, from the ops that it runs.
 
-Names prove nothing, and random inputs miss clamps. So the module's call is traced, and the
-expression between its projections must be the very one that an activation of ours computes.
+Names prove nothing, and random inputs miss clamps. So the call is traced, with stand-ins for the
+projections, and three things must hold:
+
+1. The gate and up projections get the input as it is.
+2. What the down projection gets is, op for op, a known activation of their outputs.
+3. The result is the down projection's output as it is.
+
+Experts may also sort the tokens first, and put them back afterwards.
 """
 
-import inspect
-import math
-import re
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import lru_cache
-from itertools import combinations, permutations
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from ..backend.autodiff import is_floating
-from ..backend.trees import arrays_in, snapshot
+from ..backend.trees import arrays_in
 from ..core.linears import kind_of
+from ..gate import ACTIVATIONS
 from .effects import SideEffect
 from .expressions import Value, columns, parts, results_of
-from .probe import Call, Probe, output_of, probe
+from .probe import PARAMETER, Call, Probe, output_of, probe
 from .projections import Linear, linears_of
-
-
-def _gpt_oss(gate: mx.array, up: mx.array) -> mx.array:
-    gate = mx.minimum(gate, 7.0)
-    return gate * mx.sigmoid(1.702 * gate) * (mx.clip(up, -7.0, 7.0) + 1)
-
-
-def _textbook_gelu_tanh(gate: mx.array, up: mx.array) -> mx.array:
-    return 0.5 * gate * (1 + mx.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))) * up
-
-
-# How models spell each of our activations.
-_GATES: list[tuple[str, Callable[[mx.array, mx.array], mx.array]]] = [
-    ("silu", lambda gate, up: nn.silu(gate) * up),
-    ("gelu", lambda gate, up: nn.gelu(gate) * up),
-    ("gelu_tanh", lambda gate, up: nn.gelu_approx(gate) * up),
-    ("gelu_tanh", _textbook_gelu_tanh),
-    ("relu", lambda gate, up: nn.relu(gate) * up),
-    ("sigmoid", lambda gate, up: mx.sigmoid(gate) * up),
-    ("gpt_oss", _gpt_oss),
-]
 
 
 class Recipe(NamedTuple):
@@ -50,6 +33,7 @@ class Recipe(NamedTuple):
 
     names: tuple[str, ...]  # gate, up and down; or a fused projection and down
     activation: str
+    up_first: bool  # whether the gate is the second half of a fused projection
     routed: bool  # whether it takes the indices of experts
 
 
@@ -59,29 +43,6 @@ class Unproved(Exception):
 
 class NotGated(Unproved):
     """The module does not even resemble one."""
-
-
-def recognize(module: nn.Module) -> Recipe | None:
-    """Prove ``module`` for a typical training call. Return None if it is no gated MLP at all.
-
-    Raises:
-        Unproved: It resembles one, but computes something else or cannot be traced.
-    """
-    linears = linears_of(module)
-    first = _first_projection(list(linears.values()))
-    if first is None or not callable(module):
-        return None
-    twin = snapshot(module)
-    for part in twin.modules():
-        part._training = True  # train() would make a QQLinear dequantize its weight
-    x = mx.zeros((2, 64, first.shape[-1]), mx.result_type(*first.dtypes or [mx.float32]))
-    indices = [mx.zeros((2, 64, 2), mx.uint32)] if len(first.shape) == 3 else []
-    try:
-        return prove(twin, (x, *indices), {})
-    except Unproved as error:
-        if isinstance(error, NotGated) or _mixes_tokens(module):
-            return None
-        raise
 
 
 def prove(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recipe:
@@ -113,24 +74,42 @@ def _prove_in(
         raise Unproved(f"it is not safe to run twice: {effect}") from None
     except Exception as error:  # the module's own code, or MLX's experimental export
         raise Unproved(f"it cannot be traced: {error}") from None
-    if not _looks_gated(seen.calls, linears):
+    _check_calls(seen, linears)
+    *_, outputs, _ = shape = linears[seen.calls[-1].name].shape
+    routed = len(shape) == 3
+    _check_before_and_after(seen, outputs, arrays_in((args, kwargs)), routed)
+    return _match_gate(seen, linears, routed)
+
+
+def _check_calls(seen: Probe, linears: dict[str, Linear]) -> None:
+    """Check that two or three projections are called, once each, in the pattern of a gate."""
+    if not any(_reads_two_branches(call, seen.calls, linears) for call in seen.calls):
+        values = [seen.result, *(call.arguments[0] for call in seen.calls)]
+        if any({PARAMETER, "Matmul"} <= parts(value.expression) for value in values):
+            raise Unproved("it multiplies by weights itself, rather than call its projections")
         raise NotGated("no projection takes the product of two branches")
     names = [call.name for call in seen.calls]
     if len(names) > 3 or len(set(names)) < len(names):
         raise Unproved(f"it calls {len(names)} projections: {', '.join(names)}")
-    routed = len(linears[names[-1]].shape) == 3
-    _check_wiring(seen, linears[names[-1]].shape[-2], arrays_in((args, kwargs)), routed)
-    return Recipe(*_match_gate(seen, linears), routed)
 
 
-def _check_wiring(seen: Probe, width: int, given: list[mx.array], routed: bool) -> None:
+def _reads_two_branches(last: Call, calls: list[Call], linears: dict[str, Linear]) -> bool:
+    """Whether ``last`` reads two projections that share their input, or one twice as wide."""
+    read = parts(last.arguments[0].expression)
+    sources = [call for call in calls if output_of(call.name) in read]
+    widths = [linears[call.name].shape[-2] for call in sources]
+    share_an_input = any(a.arguments == b.arguments for a, b in combinations(sources, 2))
+    return share_an_input or 2 * linears[last.name].shape[-1] in widths
+
+
+def _check_before_and_after(seen: Probe, width: int, given: list[mx.array], routed: bool) -> None:
     """Check that the branches get the input as it is, and that down's output is the result."""
     *branches, down = seen.calls
     x, out = given[0], output_of(down.name)
     if not routed:
         routes = [[Value("x", x.shape, x.dtype), Value(out, (*x.shape[:-1], width), seen.dtype)]]
     elif len(given) > 1 and given[1].ndim and given[1].shape[:-1] == x.shape[:-1]:
-        routes = _routes(*((a.shape, a.dtype) for a in given[:2]), out, width, seen.dtype)
+        routes = _expert_routes(*((a.shape, a.dtype) for a in given[:2]), out, width, seen.dtype)
     else:
         raise Unproved("it is not given one row of expert indices for each token")
     if any(call.keywords != (("sorted_indices",) if routed else ()) for call in seen.calls):
@@ -142,44 +121,16 @@ def _check_wiring(seen: Probe, width: int, given: list[mx.array], routed: bool) 
         and list(down.arguments[1:]) == arguments[1:]
     ]
     if not results:
-        extra = _listed(*(value for call in branches for value in call.arguments))
+        extra = _described(*(value for call in branches for value in call.arguments))
         raise Unproved(f"it does more before {branches[0].name} ({extra})")
-    if seen.result not in results:
-        raise Unproved(f"it does more after {down.name} ({_listed(seen.result)})")
-
-
-def _match_gate(seen: Probe, linears: dict[str, Linear]) -> tuple[tuple[str, ...], str]:
-    """The projections in their roles, and the activation between them."""
-    *branches, down = (call.name for call in seen.calls)
-    hidden, width = seen.calls[-1].arguments[0], linears[down].shape[-1]
-    if {linears[name].shape[-2] * len(branches) for name in branches} != {2 * width}:
-        raise Unproved("the widths of its projections do not fit together")
-    x, *indices = seen.calls[0].arguments
-    rows = mx.broadcast_shapes(x.shape[:-1], *((*i.shape, 1) for i in indices))
-    if (hidden.shape, hidden.dtype) == ((*rows, width), seen.dtype):
-        for order in permutations(branches):
-            operands: list[Hashable] = [output_of(name) for name in order]
-            if len(order) == 1:
-                operands = [columns(operands[0], start, start + width) for start in (0, width)]
-            known = _known_gates(operands[0], operands[1], seen.dtype)
-            if activation := known.get((hidden.expression, hidden.stops)):
-                return (*order, down), activation
-    raise Unproved(f"its gate is not one of the known ones ({_listed(hidden)})")
+    if seen.result._replace(dtype=seen.dtype) not in results:
+        raise Unproved(f"it does more after {down.name} ({_described(seen.result)})")
+    if seen.result.dtype != seen.dtype:
+        raise Unproved(f"it does more after {down.name} (a cast to {seen.result.dtype})")
 
 
 @lru_cache(maxsize=256)
-def _known_gates(gate: Hashable, up: Hashable, dtype: mx.Dtype) -> dict[Hashable, str]:
-    known: dict[Hashable, str] = {}
-    for inside in (dtype, mx.result_type(dtype, mx.float32)):  # constants round differently
-        inputs = [(name, mx.zeros((2,), inside)) for name in (gate, up)]
-        for name, fn in _GATES:
-            [value] = results_of(lambda *pair, fn=fn: [fn(*pair)], inputs, dtype)
-            known[value.expression, value.stops] = name
-    return known
-
-
-@lru_cache(maxsize=256)
-def _routes(x: Any, indices: Any, out: str, width: int, dtype: mx.Dtype) -> list[list[Value]]:
+def _expert_routes(x: Any, indices: Any, out: str, width: int, dtype: mx.Dtype) -> Any:
     """The rows and experts that projections get, and the result: in order, and sorted by expert."""
 
     def in_order(x: mx.array, indices: mx.array, y: mx.array) -> list[mx.array]:
@@ -196,36 +147,44 @@ def _routes(x: Any, indices: Any, out: str, width: int, dtype: mx.Dtype) -> list
     return [results_of(route, inputs, dtype) for route in (in_order, by_expert)]
 
 
-def _first_projection(linears: list[Linear]) -> Linear | None:
-    """A projection that could be a gate, going by shapes."""
-    for first, *others in (p for n in (3, 2) for p in permutations(linears, n)):
-        *up, down = others
-        if up and up[0].shape != first.shape:
-            continue
-        if first.shape[-2] * len(others) == 2 * down.shape[-1]:
-            return first
-    return None
+def _match_gate(seen: Probe, linears: dict[str, Linear], routed: bool) -> Recipe:
+    """Find which branch is the gate, and which activation gives the down projection's input."""
+    *branches, down = (call.name for call in seen.calls)
+    hidden, width = seen.calls[-1].arguments[0], linears[down].shape[-1]
+    if {linears[name].shape[-2] * len(branches) for name in branches} != {2 * width}:
+        raise Unproved("the widths of its projections do not fit together")
+    x, *indices = seen.calls[0].arguments
+    rows = mx.broadcast_shapes(x.shape[:-1], *((*i.shape, 1) for i in indices))
+    fused = len(branches) == 1
+    pair: list[Hashable] = [output_of(name) for name in branches]
+    if fused:
+        pair = [columns(pair[0], start, start + width) for start in (0, width)]
+    if (hidden.shape, hidden.dtype) == ((*rows, width), seen.dtype):
+        key = hidden.expression, hidden.stops
+        if activation := _known_gates(pair[0], pair[1], seen.dtype).get(key):
+            return Recipe((*branches, down), activation, False, routed)
+        if activation := _known_gates(pair[1], pair[0], seen.dtype).get(key):
+            if fused and routed:
+                raise Unproved("its experts have the gate as the second half of a projection")
+            return Recipe((*branches[::-1], down), activation, fused, routed)
+    raise Unproved(f"its gate is not one of the known ones ({_described(hidden)})")
 
 
-def _looks_gated(calls: list[Call], linears: dict[str, Linear]) -> bool:
-    """Whether a projection reads two that share their input, or one that is twice as wide."""
-    for last in calls:
-        read = parts(last.arguments[0].expression)
-        sources = [call for call in calls if output_of(call.name) in read]
-        if any(a.arguments == b.arguments for a, b in combinations(sources, 2)) or any(
-            linears[call.name].shape[-2] == 2 * last.arguments[0].shape[-1] for call in sources
-        ):
-            return True
-    return False
+@lru_cache(maxsize=256)
+def _known_gates(gate: Hashable, up: Hashable, dtype: mx.Dtype) -> dict[Hashable, str]:
+    """The name of an activation for each way of spelling it, as (expression, stops)."""
+    known: dict[Hashable, str] = {}
+    for inside in (dtype, mx.result_type(dtype, mx.float32)):  # constants round differently
+        inputs = [(name, mx.zeros((2,), inside)) for name in (gate, up)]
+        for activation in ACTIVATIONS.values():
+            for spelling in activation.spellings:
+                [value] = results_of(lambda *pair, fn=spelling: [fn(*pair)], inputs, dtype)
+                known[value.expression, value.stops] = activation.name
+    return known
 
 
-def _mixes_tokens(module: nn.Module) -> bool:
-    """Attention and recurrent layers can have an MLP's shapes. They are not worth reporting."""
-    words = [type(module).__name__, *inspect.signature(module.__call__).parameters]
-    return bool(re.search("attention|attn|cache|mask", " ".join(words), re.IGNORECASE))
-
-
-def _listed(*values: Value) -> str:
+def _described(*values: Value) -> str:
+    """The ops that give ``values``, for a message."""
     found = set().union(*(parts(value.expression) for value in values))
     if any(value.stops for value in values):
         found.add("StopGradient")

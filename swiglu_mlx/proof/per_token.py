@@ -5,6 +5,7 @@ token, prepares a weight. Every other op must be one that works within a row, an
 row per token. Numbers are never compared, so this also works inside ``mx.compile``.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -25,7 +26,8 @@ _WITHIN_A_ROW = _TAKES_THE_BATCH_SHAPE | {
     *("Abs", "Add", "AsType", "Divide", "Erf", "Exp", "Log", "Log1p", "LogAddExp", "Maximum"),
     *("Minimum", "Multiply", "Negative", "Power", "Sigmoid", "Sqrt", "Square", "Subtract", "Tanh"),
     *("Equal", "Greater", "GreaterEqual", "Less", "LessEqual", "NotEqual", "Select"),
-    *("AddMM", "Matmul", "QuantizedMatmul", "Flatten", "Full"),
+    *("AddMM", "Matmul", "QuantizedMatmul", "ByExpert"),
+    *("ExpandDims", "Flatten", "Full", "Squeeze"),
     *("LayerNorm", "LogSumExp", "RMSNorm", "Reduce", "Softmax"),
 }
 _SHAPE_OF_A_SPLIT_KEY = (2, 2)
@@ -35,17 +37,22 @@ class NotPerToken(Exception):
     """Says why a module cannot be run a tile at a time."""
 
 
-def prove_per_token(bind: Bind, weights: list[mx.array], hidden: mx.array, tile: int) -> list[bool]:
+def prove_per_token(
+    bind: Bind, weights: list[mx.array], hidden: mx.array, tile: int, routed: bool = False
+) -> list[bool]:
     """Prove that a module may run twice, and on tiles of ``hidden``, (batch, length, width).
 
     ``bind(weights, ids, hidden)`` returns a new copy of the module that holds those weights, and
     the arguments to call it with. Returns which weights it reads, or raises ``NotPerToken``.
+    It may not read the ``ids``, unless it is ``routed``: then they choose each token's expert.
     """
     size, length, _ = hidden.shape
     batches = [(size, length), (1, tile), (2, length + 1)]  # the last rules out coincidences
     try:
         _check_only_dropout_draws(bind, weights, hidden)
         graphs = [_trace_at(batch, bind, weights, hidden) for batch in batches]
+        if routed:
+            graphs = list(map(_without_routing, graphs))
         same_at_each_shape = all(_outline(other) == _outline(graphs[0]) for other in graphs[1:])
     except SideEffect as effect:
         raise NotPerToken(f"it may not be safe to repeat ({effect})") from None
@@ -91,6 +98,30 @@ def _trace_at(batch: Batch, bind: Bind, weights: list[mx.array], hidden: mx.arra
 
 def _run(twin: nn.Module, args: tuple) -> mx.array:
     return call_purely(partial(twin, *args))
+
+
+def _without_routing(graph: Graph) -> Graph:
+    """``graph`` with "ByExpert" for each op that gives a token its own expert's weights."""
+    ids = graph.inputs[1]
+    experts = {ids.name}  # arrays that hold each token's expert
+    positions = set()  # arrays of 0, 1, 2..., by which a gathering matmul takes its rows in order
+    ops = []
+    for op in graph.ops:
+        read = names(op.inputs)
+        if op.name in ("AsType", "Flatten") and read[0] in experts:
+            experts.update(names(op.outputs))
+        elif op.name == "Arange" and op.arguments == [0, math.prod(ids.shape), 1]:
+            positions.update(names(op.outputs))
+        elif op.name in ("GatherMM", "GatherQMM") and read[-2] in positions and read[-1] in experts:
+            # The table's shape must not depend on the batch, or it could be made of tokens.
+            ops.append(Op("ByExpert", op.inputs[:-2], op.outputs, [op.inputs[1].shape]))
+        elif op.name == "Gather" and len(read) == 2 and read[1] in experts:
+            ops.append(Op("ByExpert", op.inputs[:1], op.outputs, [op.inputs[0].shape]))
+        elif (experts | positions).isdisjoint(read):
+            ops.append(op)
+        else:
+            raise NotPerToken(f"its {op.name} op may mix tokens")
+    return graph._replace(ops=ops)
 
 
 def _outline(graph: Graph) -> Any:

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..backend.calls import take_over
+from ..backend.calls import as_original, take_over
 from ..backend.trees import arrays_in, with_arrays
 from .effects import call_purely, call_without_drawing
 from .expressions import Value, results_of
 from .projections import Linear
+
+PARAMETER = "a parameter"  # the name of each of the module's own arrays
 
 
 class Call(NamedTuple):
@@ -44,13 +46,13 @@ def probe(
     # Parameters are inputs too, so that a trainable number is never taken for a constant.
     inputs: list[tuple[Hashable, mx.array]] = [
         *zip(names, given, strict=False),
-        *(("a parameter", array) for array in arrays_in(module)),
+        *((PARAMETER, array) for array in arrays_in(module)),
         *((output_of(name), mx.array(0, dtype)) for name in linears),
     ]
     notes: list[tuple[str, list[mx.array], tuple[str, ...]]] = []
 
     def run_copy(*arrays: mx.array) -> list[mx.array]:
-        its_args, its_kwargs, twin = with_arrays((args, kwargs, module), arrays)
+        its_args, its_kwargs, twin = with_arrays((args, kwargs, as_original(module)), arrays)
         for name, output in zip(linears, arrays[-len(linears) :], strict=True):
             take_over(twin[name], _stand_in)
             vars(twin[name])["_probe"] = name, output, linears[name].shape[-2], notes

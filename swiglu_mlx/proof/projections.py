@@ -1,4 +1,4 @@
-"""Tell which modules are projections. Their classes may be ones that we have never heard of."""
+"""Projections of any class: which modules look like one, and which are safe to run twice."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,7 +7,12 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..backend.autodiff import is_floating
-from ..core.linears import logical_shape
+from ..backend.calls import as_original, original_class, take_over
+from ..backend.trees import arrays_in, snapshot, with_arrays
+from ..core.linears import Repeatable, logical_shape
+from .per_token import NotPerToken, prove_per_token
+
+_SMALL_TILE = 3  # with the whole input, this brackets every tile that recompute may choose
 
 
 class Linear(NamedTuple):
@@ -43,6 +48,57 @@ def as_linear(module: nn.Module) -> Linear | None:
         return None
     arrays = [base.get(name) for name in ("weight", "scales", "bias")]
     return Linear(shape, tuple(a.dtype for a in arrays if a is not None and is_floating(a)))
+
+
+def looks_adapted(module: nn.Module) -> bool:
+    """Whether ``module`` is around one matrix, with a pair of low-rank factors that fit it."""
+    linear = as_linear(module)
+    if linear is None or len(linear.shape) != 2 or not callable(module):
+        return False
+    outputs, inputs = linear.shape
+    shapes = {tuple(sorted(array.shape)) for array in arrays_in(module) if is_floating(array)}
+    ranks = {shape[0] for shape in shapes if len(shape) == 2} - {outputs, inputs}
+    return any({(rank, inputs), (rank, outputs)} <= shapes for rank in ranks)
+
+
+def repeatable(projection: nn.Module, x: mx.array) -> Repeatable:
+    """Prove that ``projection`` may run twice, and in tiles, on the tokens of ``x``.
+
+    Only the dtype and the leading axes of ``x`` count. Raises ``NotPerToken``.
+    """
+    linear = as_linear(projection)
+    if linear is None:
+        raise NotPerToken("it is not around one weight matrix")
+    routed, width = len(linear.shape) == 3, linear.shape[-1]
+    if not (routed or x.ndim in (2, 3)):
+        raise NotPerToken("its input is neither (tokens, width) nor (batch, length, width)")
+    skeleton = snapshot(projection)
+    for module in skeleton.modules():  # a patched module's custom functions cannot be traced
+        module.__class__ = original_class(module)
+
+    def bind(weights: list[mx.array], ids: mx.array, rows: mx.array) -> tuple[nn.Module, tuple]:
+        twin = with_arrays(skeleton, weights)
+        if routed:
+            take_over(twin, _call_sorted)
+            return twin, (rows.reshape(-1, 1, width), ids.flatten())
+        return twin, (rows if x.ndim == 3 else rows.flatten(0, 1),)
+
+    batch = x.shape[:2] if x.ndim == 3 else (1, math.prod(x.shape[:-1]))
+    hidden = mx.zeros((*batch, width), x.dtype)
+    prove_per_token(bind, arrays_in(skeleton), hidden, _SMALL_TILE, routed)
+    original = as_original(projection)
+    if x.ndim == 3 and not routed:
+        take_over(original, _call_with_a_batch_axis)
+    return Repeatable(original)
+
+
+def _call_sorted(call: Any, projection: nn.Module, x: mx.array, experts: mx.array) -> mx.array:
+    return call(projection, x, experts, sorted_indices=True)
+
+
+def _call_with_a_batch_axis(call: Any, projection: nn.Module, x: mx.array) -> mx.array:
+    """A tile has no batch axis, but the proof was of calls that have one."""
+    return call(projection, x) if x.ndim == 3 else call(projection, x[None]).squeeze(0)
 
 
 def _are_copies(holders: list[nn.Module], module: nn.Module) -> bool:

@@ -58,11 +58,11 @@ def test_names_types_and_printing_stay_as_they_were():
     assert isinstance(model.layers[0].mlp, kind)
 
 
-def test_eval_mode_runs_the_original_code_and_nothing_else(monkeypatch):
+def test_a_short_input_in_eval_mode_runs_the_original_code_and_no_proof(monkeypatch):
     model = tiny_llama().eval()
     expected = model(IDS)
     assert len(patch(model).patched) == 2
-    monkeypatch.delattr("swiglu_mlx.lm.patch._lean_call")
+    monkeypatch.delattr("swiglu_mlx.lm.patch_calls.prove")
     assert mx.array_equal(model(IDS), expected)
     assert not any(module.training for module in model.modules())
 

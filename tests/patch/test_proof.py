@@ -1,44 +1,28 @@
 """A patched model computes what it did before: what is proved, what is skipped, what falls back."""
 
-import cProfile
-import gc
-import signal
-import sys
-
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
 from swiglu_mlx.lm.patch import patch
-from swiglu_mlx.proof import effects
 from tests.support.compare import assert_close
-from tests.support.mlps import DIMS, HIDDEN, MLP, results, silu_gate, tokens, with_call
+from tests.support.mlps import (
+    DIMS,
+    HIDDEN,
+    MLP,
+    as_stock,
+    falls_back,
+    reason_for_skipping,
+    results,
+    silu_gate,
+    tokens,
+    with_call,
+)
 from tests.support.mlps import backwards as backwards
 from tests.support.mlps import uncompiled as uncompiled
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 plain = MLP.__call__
-
-
-def falls_back(reason=""):
-    return pytest.warns(UserWarning, match=f"runs its original code, as .*{reason}")
-
-
-def reason_for_skipping(mlp):
-    kind = type(mlp)
-    with pytest.warns(UserWarning, match="Nothing was patched"):
-        report = patch(mlp)
-    assert type(mlp) is kind
-    return report.skipped[""]
-
-
-def as_stock(mlp, *args, **kwargs):
-    """``results`` for the original class of a patched module."""
-    lean = type(mlp)
-    mlp.__class__ = lean.__base__
-    expected = results(mlp, *args, **kwargs)
-    mlp.__class__ = lean
-    return expected
 
 
 def in_float32(_, gate, up):
@@ -139,6 +123,13 @@ def test_anything_around_the_projections_is_skipped(reason, call):
     assert reason in reason_for_skipping(with_call(call))
 
 
+def test_a_module_that_reads_its_projections_weights_is_reported():
+    def call(self, x):
+        return self.c(nn.silu(x @ self.b.weight.T) * (x @ self.a.weight.T))
+
+    assert "multiplies by weights itself" in reason_for_skipping(with_call(call))
+
+
 def test_a_parameter_is_never_taken_for_a_constant():
     assert "known" in reason_for_skipping(MLP(gpt_oss(None), alpha=mx.array(1.702)))
 
@@ -156,12 +147,12 @@ def test_dropout_is_skipped_even_in_eval_mode_unless_it_is_off():
     [
         (lambda y: mx.split(y, 2, axis=-1), True),
         (lambda y: (y[..., :HIDDEN], y[..., HIDDEN:]), True),
-        (lambda y: mx.split(y, 2, axis=-1)[::-1], False),
+        (lambda y: mx.split(y, 2, axis=-1)[::-1], True),
         (lambda y: (y[..., ::2], y[..., 1::2]), False),
         (lambda y: (y[..., :HIDDEN], y[..., 1 : HIDDEN + 1]), False),
     ],
 )
-def test_a_fused_projection_must_start_with_the_gate(halves, lean, backwards):
+def test_a_fused_projection_must_be_split_into_halves(halves, lean, backwards):
     mlp = with_call(lambda self, x: self.c(silu_gate(self, *halves(self.a(x)))))
     mlp.a = nn.Linear(DIMS, 2 * HIDDEN)
     del mlp.b
@@ -171,46 +162,6 @@ def test_a_fused_projection_must_start_with_the_gate(halves, lean, backwards):
         assert backwards == ["silu"]
     else:
         assert "Slice" in reason_for_skipping(mlp)
-
-
-def test_side_effects_are_stopped_before_they_happen(capsys):
-    log, count = [], 0
-
-    def counts(self, x):
-        nonlocal count
-        count += 1
-        return plain(self, x)
-
-    def remembers(self, x):
-        self.last = x
-        return plain(self, x)
-
-    def logs(self, x):
-        try:
-            log.append(x)
-        except Exception:
-            return None
-        return plain(self, x)
-
-    for call in (counts, remembers, logs, lambda self, x: print(x.shape) or plain(self, x)):
-        assert "not safe to run twice" in reason_for_skipping(mlp := with_call(call))
-        assert "last" not in mlp
-    assert (log, count, capsys.readouterr().out) == ([], 0, "")
-
-
-def test_a_hook_that_is_set_later_runs_once_on_real_values():
-    def body(self, gate, up):
-        if self.hook:
-            self.hook(up)
-        return nn.silu(gate) * up
-
-    mlp, seen = MLP(body, hook=None), []
-    patch(mlp)
-    mlp.hook = seen.append
-    with falls_back("append"):
-        mlp(tokens())
-    assert len(seen) == 1
-    assert mx.array_equal(seen[0], mlp.a(tokens()))
 
 
 def test_extra_arguments_are_lean_only_if_they_change_nothing(backwards):
@@ -256,13 +207,14 @@ def test_attributes_and_outside_state_are_read_at_each_call(backwards):
 
     mlp, x = with_call(call, scale=None), tokens()
     patch(mlp)
+    results(mlp, x)  # a proof that was kept from this call would give wrong results below
     for state in (vars(mlp), outside):
         state["scale"] = 3.0
         with falls_back("more after"):
             assert_close(results(mlp, x), as_stock(mlp, x))
         state["scale"] = None
-    results(mlp, x)
-    assert backwards == ["silu"]
+        results(mlp, x)
+    assert backwards == ["silu"] * 3
 
 
 def test_a_replaced_activation_is_followed(backwards):
@@ -348,28 +300,3 @@ def test_modules_that_only_have_the_shapes_are_not_reported():
     chain = with_call(lambda self, x: self.b(self.c(nn.relu(self.a(x)))))
     report = patch(nn.Sequential(Attention(), chain, MLP()), strict=True)
     assert report.patched == ["layers.2"]
-
-
-def test_the_profiler_and_the_collector_are_left_running():
-    mlp = MLP()
-    patch(mlp)
-    with cProfile.Profile():
-        before = sys.getprofile()
-        mlp(tokens())
-        assert sys.getprofile() is before
-    assert sys.getprofile() is None
-    assert gc.isenabled()
-
-
-def test_a_signal_handler_is_not_taken_for_the_modules_code(monkeypatch):
-    harmless = effects._HARMLESS_BUILTINS | {"raise_signal"}
-    monkeypatch.setattr(effects, "_HARMLESS_BUILTINS", harmless)
-    monkeypatch.setattr(signal.raise_signal, "__module__", "builtins")
-    received = []
-    mlp = with_call(lambda self, x: signal.raise_signal(signal.SIGUSR1) or plain(self, x))
-    previous = signal.signal(signal.SIGUSR1, lambda number, frame: received.append(number))
-    try:
-        assert patch(mlp).patched
-    finally:
-        signal.signal(signal.SIGUSR1, previous)
-    assert received == [signal.SIGUSR1]

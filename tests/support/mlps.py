@@ -5,7 +5,9 @@ import mlx.nn as nn
 import pytest
 from mlx.utils import tree_flatten
 
-from swiglu_mlx import gate
+from swiglu_mlx import gate, patch
+from swiglu_mlx.backend.calls import as_original
+from swiglu_mlx.cli import measure
 from swiglu_mlx.core import backward
 
 DIMS, HIDDEN = 32, 96
@@ -61,6 +63,33 @@ def results(module, x, *args, **kwargs):
     found = {"out": out, **dict(tree_flatten(grads))}
     mx.eval(found)
     return found
+
+
+def held_bytes(module, x):
+    """The memory that a forward pass leaves for the backward pass."""
+    mx.eval(module.parameters(), x)
+    params = module.trainable_parameters()
+    step = mx.value_and_grad(lambda params, x: module.update(params)(x).sum(), argnums=(0, 1))
+    held = measure.held_bytes(lambda: step(params, x))
+    module.update(params)
+    return held
+
+
+def falls_back(reason=""):
+    return pytest.warns(UserWarning, match=f"runs its original code, as .*{reason}")
+
+
+def reason_for_skipping(mlp):
+    kind = type(mlp)
+    with pytest.warns(UserWarning, match="Nothing was patched"):
+        report = patch(mlp)
+    assert type(mlp) is kind
+    return report.skipped[""]
+
+
+def as_stock(mlp, *args, **kwargs):
+    """``results`` for the original class of a patched module."""
+    return results(as_original(mlp), *args, **kwargs)
 
 
 @pytest.fixture
