@@ -26,7 +26,7 @@ def swiglu(gate: mx.array, up: mx.array) -> mx.array:
     check_floating("gate", gate)
     check_floating("up", up)
     if not lean_pays(gate if gate.size > up.size else up):
-        return exportable_gate("silu")(gate, up)
+        return exportable_gate(ACTIVATIONS["silu"], gate, up)
     return gate_forward(ACTIVATIONS["silu"], *matched(gate, up))
 
 

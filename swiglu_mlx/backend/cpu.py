@@ -1,12 +1,15 @@
 """All tuning for MLX's CPU back end. None of it runs on a GPU."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache, partial
 
 import mlx.core as mx
 
 from . import device
+from .autodiff import with_vjp
 from .ordering import barrier
 
 # With fewer rows per matrix, converting it to float32 can cost more than BLAS saves.
@@ -15,8 +18,11 @@ MIN_ROWS_TO_DEQUANTIZE = 32
 MIN_EVAL_TOKENS = 32  # fewer is decoding, where our Python would show
 MIN_PRODUCTS_TO_PACE = 2**28  # a few milliseconds, which hide its cost
 EMPTY_OPS = 30
+MIN_SIZE_FOR_TABLE = 2**15
+STEPS_PER_UNIT = 128
+TABLE_SIZE = 256 * STEPS_PER_UNIT
 
-_pacing = ContextVar("pacing", default=True)
+_exporting = ContextVar("exporting", default=False)
 
 
 def is_current() -> bool:
@@ -40,6 +46,11 @@ def eval_pays(x: mx.array) -> bool:
     return x.ndim > 1 and x.size >= MIN_EVAL_TOKENS * x.shape[-1] and is_current()
 
 
+def table_pays(x: mx.array) -> bool:
+    """Whether to take the sigmoid of ``x`` from a table."""
+    return x.size >= MIN_SIZE_FOR_TABLE and is_current()
+
+
 def widened(x: mx.array, weight: mx.array) -> mx.array:
     """``x`` in the dtype that multiplies ``weight`` best. The CPU's experts take only float32."""
     per_expert = weight.ndim == 3 and is_current()
@@ -55,13 +66,63 @@ def dequantize_4_bits(weight: mx.array, scales: mx.array, biases: mx.array) -> m
     return (groups * scales[..., None] + biases[..., None]).flatten(-2)
 
 
+def sigmoid(x: mx.array) -> mx.array:
+    """``mx.sigmoid``, several times as fast on a long float32 array."""
+    if x.dtype != mx.float32 or not table_pays(x):
+        return mx.sigmoid(x)
+    if not _exporting.get():
+        return with_vjp(_sigmoid_by_table, _sigmoid_grad, x, plain=mx.sigmoid)
+    return _with_sigmoids_derivatives(mx.stop_gradient(_sigmoid_by_table(x)), x)
+
+
+def _sigmoid_by_table(x: mx.array) -> mx.array:
+    """Look up a nearby value, and correct it. MLX's exp takes one element at a time."""
+    table = mx.expand_dims(_sigmoid_table(), list(range(x.ndim - 1)))
+    return _corrected(mx.take_along_axis(table, _table_index(x), axis=-1), x)
+
+
+@cache
+def _sigmoid_table() -> mx.array:
+    steps = range(-TABLE_SIZE // 2, TABLE_SIZE // 2)
+    return mx.array([1 / (1 + math.exp(-step / STEPS_PER_UNIT)) for step in steps])
+
+
+def _in_steps(x: mx.array) -> mx.array:
+    """``x`` in the table's steps, and within its range, beyond which float32 has only 0 and 1."""
+    return mx.clip(x * STEPS_PER_UNIT, -TABLE_SIZE // 2, TABLE_SIZE // 2 - 1)
+
+
+@partial(mx.compile, shapeless=True)
+def _table_index(x: mx.array) -> mx.array:
+    return (_in_steps(x).astype(mx.int32) + TABLE_SIZE // 2) & (TABLE_SIZE - 1)  # NaN stays inside
+
+
+@partial(mx.compile, shapeless=True)
+def _corrected(s: mx.array, x: mx.array) -> mx.array:
+    """sigmoid(x), given s = sigmoid(x - r). For so small an r, exp(-r) = (2 - r) / (2 + r)."""
+    steps = _in_steps(x)
+    r = (steps - steps.astype(mx.int32)) * (1 / STEPS_PER_UNIT)
+    return s / (s + (1 - s) * (4 / (2 + r) - 1))
+
+
+def _sigmoid_grad(x: mx.array, d_s: mx.array) -> mx.array:
+    return mx.vjp(mx.sigmoid, [x], [d_s])[1][0]
+
+
+@partial(mx.compile, shapeless=True)
+def _with_sigmoids_derivatives(s: mx.array, x: mx.array) -> mx.array:
+    """``s``, but written as ``sigmoid(x + zero)``, so that autodiff is exact to every order."""
+    finite = mx.clip(x, -1e4, 1e4)
+    return s / (1 + (1 - s) * mx.expm1(mx.stop_gradient(finite) - finite))
+
+
 def paced(product: mx.array, terms: int) -> mx.array:
     """A matmul's result, followed by empty ops if it takes long to compute.
 
     MLX's CPU back end allocates results some 50 ops ahead of computing them. That raises the peak,
     and overflows its 32 MB buffer cache into page faults that can take a third of a step.
     """
-    if product.size * terms < MIN_PRODUCTS_TO_PACE or not (is_current() and _pacing.get()):
+    if product.size * terms < MIN_PRODUCTS_TO_PACE or _exporting.get() or not is_current():
         return product
     source = mx.stop_gradient(product)
     views = [mx.broadcast_to(source, (n, *product.shape)) for n in range(1, EMPTY_OPS)]
@@ -70,9 +131,9 @@ def paced(product: mx.array, terms: int) -> mx.array:
 
 @contextmanager
 def exportable() -> Iterator[None]:
-    """Inside, matmuls are not paced, as pacing can be neither exported nor compiled shapeless."""
-    token = _pacing.set(False)
+    """Inside, nothing here uses a custom function, which can be neither exported nor shapeless."""
+    token = _exporting.set(True)
     try:
         yield
     finally:
-        _pacing.reset(token)
+        _exporting.reset(token)

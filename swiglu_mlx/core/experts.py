@@ -39,7 +39,8 @@ def eval_experts(layers: Layers, x: mx.array, indices: mx.array, activation: str
     def mlp(layers: Layers, x: mx.array, tokens: mx.array, experts: mx.array) -> mx.array:
         outputs = [eval_projection(layer, x[tokens], experts) for layer in layers[:-1]]
         gate, up = split_if_fused(outputs)
-        return eval_projection(layers[-1], exportable_gate(activation)(gate, up), experts)
+        h = exportable_gate(ACTIVATIONS[activation], gate, up)
+        return eval_projection(layers[-1], h, experts)
 
     return _sorted_by_expert(mlp, layers, *_aligned(x, indices))
 

@@ -48,7 +48,7 @@ def eval_mlp(layers: Layers, x: mx.array, activation: str, up_first: bool = Fals
     """The MLP in ordinary ops, which export, compile shapeless and differentiate."""
     project = eval_projection if cpu.eval_pays(x) else _call
     gate, up = split_if_fused([project(layer, x) for layer in layers[:-1]], up_first)
-    return project(layers[-1], exportable_gate(activation)(gate, up))
+    return project(layers[-1], exportable_gate(ACTIVATIONS[activation], gate, up))
 
 
 def lean_linear(module: Any, x: mx.array) -> mx.array | None:

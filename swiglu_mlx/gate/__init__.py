@@ -5,7 +5,7 @@ from functools import cache, partial
 
 import mlx.core as mx
 
-from ..backend import device
+from ..backend import cpu, device
 from ..backend.autodiff import with_vjp
 from ..backend.ordering import barrier
 from . import kernels, ops
@@ -42,10 +42,20 @@ def gate_backward(
     return with_vjp(_route(activation, gate), second_order, gate, up, d_h, plain=plain)
 
 
+def exportable_gate(activation: Activation, gate: mx.array, up: mx.array) -> mx.array:
+    """Return h, with no custom function, so that it exports and compiles shapeless."""
+    return _compiled_ops(activation, cpu.table_pays(gate))(gate, up)
+
+
 @cache
-def exportable_gate(name: str) -> Callable[[mx.array, mx.array], mx.array]:
-    """``(gate, up) -> h`` with no custom function in it, so it exports and compiles shapeless."""
-    return mx.compile(lambda gate, up: ops.plain(ACTIVATIONS[name], gate, up)[0], shapeless=True)
+def _compiled_ops(activation: Activation, _route: bool) -> Callable[..., mx.array]:
+    """A shapeless function keeps the route of its first call, so each route has its own."""
+
+    def hidden(gate: mx.array, up: mx.array) -> mx.array:
+        with cpu.exportable():
+            return ops.plain(activation, gate, up)[0]
+
+    return mx.compile(hidden, shapeless=True)
 
 
 def kernel_backend(activation: Activation, dtype: mx.Dtype) -> str | None:

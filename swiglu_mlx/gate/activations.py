@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..backend.cpu import sigmoid
+
 Partials = tuple[mx.array, mx.array, mx.array]
 
 
@@ -24,10 +26,6 @@ class Activation:
     ops: Callable[[mx.array, mx.array], Partials]
     kernel: str
     spellings: tuple[Callable[[mx.array, mx.array], mx.array], ...]
-
-
-def sigmoid(x: mx.array) -> mx.array:
-    return mx.sigmoid(x)
 
 
 def _within(x: mx.array, limit: float) -> mx.array:
