@@ -8,12 +8,14 @@ from typing import Any, Self
 import mlx.core as mx
 import mlx.nn as nn
 
+from .backend.exporting import refuse_export
 from .backend.trees import arrays_in, snapshot, with_arrays
 from .core.linears import logical_shape
 from .core.mlp import eval_mlp, gated_mlp, lean_pays
 from .gate import ACTIVATIONS, exportable_gate, gate_forward, matched
 from .settings import Settings, check_flag, check_floating, positive_integer
 from .weights import Layout, Weights, build_layer, load_layer, save_layer
+from .weights.layers import linear_holding
 
 
 def swiglu(gate: mx.array, up: mx.array) -> mx.array:
@@ -27,6 +29,7 @@ def swiglu(gate: mx.array, up: mx.array) -> mx.array:
     check_floating("up", up)
     if not lean_pays(gate if gate.size > up.size else up):
         return exportable_gate(ACTIVATIONS["silu"], gate, up)
+    refuse_export()
     return gate_forward(ACTIVATIONS["silu"], *matched(gate, up))
 
 
@@ -169,12 +172,10 @@ def _keys_from(key: Any, count: int) -> list[mx.array]:
     return keys
 
 
-def _linear(inputs: int, outputs: int, bias: bool, keys: Iterator[mx.array | None]) -> nn.Linear:
+def _linear(inputs: int, outputs: int, bias: bool, keys: Iterator[mx.array | None]) -> nn.Module:
     """``nn.Linear(inputs, outputs, bias)``, whose own constructor takes no key."""
-    linear = nn.Linear.__new__(nn.Linear)
-    nn.Module.__init__(linear)
     limit = math.sqrt(1 / inputs)
-    linear.weight = mx.random.uniform(-limit, limit, (outputs, inputs), key=next(keys))
+    arrays = {"weight": mx.random.uniform(-limit, limit, (outputs, inputs), key=next(keys))}
     if bias:
-        linear.bias = mx.random.uniform(-limit, limit, (outputs,), key=next(keys))
-    return linear
+        arrays["bias"] = mx.random.uniform(-limit, limit, (outputs,), key=next(keys))
+    return linear_holding(arrays, quantization=None)

@@ -59,6 +59,8 @@ def widened(x: mx.array, weight: mx.array) -> mx.array:
 
 def dequantize_4_bits(weight: mx.array, scales: mx.array, biases: mx.array) -> mx.array:
     """Faster than ``mx.dequantize``, as it looks up both codes of a byte at once."""
+    if _exporting.get():  # a view cannot be compiled shapeless
+        return mx.dequantize(weight, scales, biases, 8 * weight.size // scales.size, bits=4)
     byte = mx.arange(256)
     pairs = mx.stack([byte % 16, byte // 16], axis=1).astype(mx.float32).view(mx.uint64)
     codes = mx.take_along_axis(pairs.flatten(), weight.view(mx.uint8).flatten(), 0).view(mx.float32)

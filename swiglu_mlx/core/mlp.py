@@ -11,6 +11,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..backend import cpu
+from ..backend.exporting import refuse_export
 from ..backend.matmul import as_rows
 from ..backend.ordering import other_gradients_first
 from ..backend.trees import arrays_in, trainable_flags, with_trainable_arrays
@@ -64,6 +65,7 @@ def lean_linear(module: Any, x: mx.array) -> mx.array | None:
         return None
     if not module.training:
         return None if kind == "repeatable" else eval_projection(module, x)
+    refuse_export()
     x, [module] = _weight_gradients_first(x, [module])
     return _output(start_projection(module, x))
 
@@ -88,6 +90,7 @@ def in_mode(
 
     ``choices`` is empty, or the experts that each token goes to, of shape (..., k).
     """
+    refuse_export()
     x, layers = _weight_gradients_first(x, layers)
     if not settings.recompute:
         return mlp(layers, x, *choices)

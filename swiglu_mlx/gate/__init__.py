@@ -9,7 +9,8 @@ from ..backend import cpu, device
 from ..backend.autodiff import with_vjp
 from ..backend.ordering import barrier
 from . import kernels, ops
-from .activations import ACTIVATIONS, Activation
+from .activations import ACTIVATIONS as ACTIVATIONS
+from .activations import Activation
 
 
 def matched(gate: mx.array, up: mx.array) -> list[mx.array]:

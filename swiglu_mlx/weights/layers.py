@@ -40,7 +40,7 @@ def build_layer(
     check_no_extra_steps(layer.settings.activation, stored_as, checkpoint.config, prefix)
     mx.eval(params)  # until now they depend on the file
     for role in ROLES:
-        layer[role] = _linear_holding(params[role], specs[role].quantization)
+        layer[role] = linear_holding(params[role], specs[role].quantization)
     return layer
 
 
@@ -69,7 +69,7 @@ def save_layer(layer: nn.Module, layout: str | Layout, prefix: str) -> Arrays:
     return tensors
 
 
-def _linear_holding(arrays: Arrays, quantization: dict[str, Any] | None) -> nn.Module:
+def linear_holding(arrays: Arrays, quantization: dict[str, Any] | None) -> nn.Module:
     """A Linear or QuantizedLinear, without the constructor, which would draw random weights."""
     kind = nn.QuantizedLinear if quantization else nn.Linear
     linear = kind.__new__(kind)

@@ -27,7 +27,11 @@ def training_gate(activation):
     return lambda gate, up: gate_forward(ACTIVATIONS[activation], gate, up)
 
 
-each_form = pytest.mark.parametrize("form", [training_gate, exportable_gate], ids=["train", "eval"])
+def eval_gate(activation):
+    return lambda gate, up: exportable_gate(ACTIVATIONS[activation], gate, up)
+
+
+each_form = pytest.mark.parametrize("form", [training_gate, eval_gate], ids=["train", "eval"])
 
 
 def results(fn, gate, up, d_h):

@@ -68,6 +68,15 @@ def test_key_fixes_the_weights_and_leaves_the_global_generator_alone():
     assert not mx.array_equal(first.gate_proj.weight, first.up_proj.weight)
 
 
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_weights_are_those_of_three_linear_layers_from_the_same_seed(bias):
+    mx.random.seed(3)
+    expected = [nn.Linear(*shape, bias).parameters() for shape in ((4, 8), (4, 8), (8, 4))]
+    mx.random.seed(3)
+    for layer in (SwiGLU(4, 8, bias), SwiGLU(4, 8, bias, key=mx.random.key(3))):
+        assert_close([layer[name].parameters() for name in NAMES], expected, tolerance=0)
+
+
 @each_mode
 @pytest.mark.parametrize("leading", [(), (1,), (5,), (2, 5), (2, 1, 3), (64, 3)])
 def test_any_leading_dimensions(mode, leading):

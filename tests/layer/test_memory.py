@@ -1,11 +1,15 @@
 """Memory, in units of one T x H array."""
 
+from functools import partial
+
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
 from swiglu_mlx.cli.measure import held_bytes, peak_bytes
 from tests.support.layers import as_loss, make, ours, plain
+
+drained_peak = partial(peak_bytes, drained=True)  # Metal's buffers in flight would hide these
 
 DIMS, HIDDEN, TOKENS = 32, 128, 1024
 X = DIMS / HIDDEN
@@ -71,13 +75,14 @@ def test_plain_autodiff_holds_five_arrays():
 
 @each_case
 def test_the_peak_grows_with_depth_only_by_what_is_held(kind, dtype):
-    assert per_layer(peak_bytes, ours, kind, dtype) < 3.2
+    assert per_layer(drained_peak, ours, kind, dtype) < 3.2
 
 
 @pytest.mark.parametrize("kind", ["dense", "lora"])
 def test_the_recompute_peak_is_flat_beyond_input_sized_arrays(kind):
     def peak(tokens):
-        return peak_bytes(training_step(ours, 1, kind, mx.float32, tokens, recompute=True))
+        options = {"recompute": True, "tile_tokens": 512}
+        return drained_peak(training_step(ours, 1, kind, mx.float32, tokens, **options))
 
     growth = (peak(40_960) - peak(4_096)) / ((40_960 - 4_096) * DIMS * 4)
     assert growth < 10  # the default mode's is several T x H arrays, each of 4 inputs' size

@@ -9,8 +9,21 @@ import pytest
 from mlx.utils import tree_flatten
 
 from swiglu_mlx.backend.randomness import current_key, replaying
+from swiglu_mlx.core.linears import Repeatable
+from swiglu_mlx.core.mlp import lean_linear
 from tests.support.compare import assert_close
-from tests.support.layers import MODES, NAMES, Recorder, as_loss, gradients, make, ours, plain
+from tests.support.layers import (
+    MODES,
+    NAMES,
+    Recorder,
+    as_loss,
+    convert,
+    gradients,
+    make,
+    ours,
+    plain,
+    primitives,
+)
 
 WHOLE = {"recompute": True}
 each_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
@@ -166,6 +179,34 @@ def test_a_subclass_of_a_known_kind_is_called(mode):
     layer, x = make("lora", **mode), mx.random.normal((9, 32))
     layer.gate_proj, layer.down_proj.linear = Doubled(32, 64), Doubled(64, 32)
     assert_close(gradients(ours, layer, x), gradients(plain, layer, x))
+
+
+@pytest.mark.filterwarnings("ignore:recompute=True is ignored")
+@each_mode
+@pytest.mark.parametrize("kind", ["lora", "dora"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda adapter: setattr(adapter, "scale", mx.array(2.0)),
+        lambda adapter: setattr(adapter.linear.unfreeze(), "bias", mx.array(0.5)),
+        lambda adapter: setattr(adapter.linear.unfreeze(), "bias", adapter.linear.bias[None]),
+    ],
+    ids=["scale", "scalar bias", "row of biases"],
+)
+def test_every_array_in_a_projection_gets_its_gradient(change, kind, mode):
+    layer, x = make(kind, **mode), mx.random.normal((9, 32))
+    for name in NAMES:
+        change(layer[name])
+    assert_close(gradients(ours, layer, x), gradients(plain, layer, x), 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["lora", "qlora", "dora", "repeatable"])
+def test_a_projection_outside_an_mlp_has_stocks_gradients(kind):
+    module = convert(nn.Linear(32, 64), "lora" if kind == "repeatable" else kind, dropout=0.2)
+    module, x = Repeatable(module) if kind == "repeatable" else module, mx.random.normal((9, 32))
+    found = seeded_gradients(lean_linear, module, x)
+    assert "CustomTransforms" in primitives(found)
+    assert_close(found, seeded_gradients(ours, module, x))
 
 
 @pytest.mark.filterwarnings("ignore:recompute=True is ignored")

@@ -6,7 +6,7 @@ from swiglu_mlx.backend import device
 from swiglu_mlx.core import backward
 from swiglu_mlx.core.recompute import default_tile, recomputed, weighted_sum
 from tests.support.compare import assert_close
-from tests.support.layers import gradients, make, ours, plain
+from tests.support.layers import MODES, gradients, make, ours, plain, primitives
 
 
 @pytest.mark.parametrize(
@@ -64,3 +64,30 @@ def test_any_per_token_function_can_be_tiled(total):
     found = gradients(lambda linear, x: total(linear, x, labels, weights=weights), linear, x)
     expected = gradients(lambda linear, x: (weights * score(linear, x, labels)).sum(), linear, x)
     assert_close(found, expected)
+
+
+def test_outputs_that_repeat_or_stop_the_gradient_keep_their_own_cotangents():
+    def outputs(x):
+        y = mx.sin(x)
+        return [mx.stop_gradient(mx.exp(x)), y, y, mx.cos(x)]
+
+    def slope(run):
+        return mx.grad(lambda x: sum(n * y.sum() for n, y in enumerate(run(x), 1)))(mx.ones(3))
+
+    assert_close(slope(lambda x: recomputed(outputs, x)), slope(outputs))
+
+
+def test_a_tiles_vjp_reads_nothing_from_earlier_tiles_or_layers(monkeypatch):
+    """MLX would walk back through them all, which takes quadratic time and overflows the stack."""
+    graph_sizes, vjp = [], mx.vjp
+
+    def spy(fn, primals, cotangents):
+        fresh = [mx.zeros(array.shape, array.dtype) for array in primals]
+        graph_sizes.append(primitives(fn(*fresh)).total())
+        return vjp(fn, primals, cotangents)
+
+    monkeypatch.setattr(mx, "vjp", spy)
+    stack = nn.Sequential(*(make("lora", dropout=0.1, **MODES["recompute"]) for _ in range(4)))
+    gradients(ours, stack, mx.ones((12, 32)))
+    assert len(graph_sizes) == 4 * 3
+    assert len(set(graph_sizes)) == 1

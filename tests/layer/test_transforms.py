@@ -6,7 +6,8 @@ import mlx.core as mx
 import pytest
 from mlx.utils import tree_flatten, tree_map
 
-from swiglu_mlx import swiglu
+from swiglu_mlx import SwiGLU, swiglu
+from swiglu_mlx.backend import cpu
 from tests.support.compare import assert_close
 from tests.support.layers import MODES, as_function, as_loss, gradients, make, ours, plain
 
@@ -134,13 +135,23 @@ def test_the_gate_alone_has_second_derivatives_far_from_zero(transform):
     assert_close(second(swiglu), second(lambda g, u: g * mx.sigmoid(g) * u), 1e-4)
 
 
-@each_mode
-def test_eval_mode_compiles_shapeless_and_exports(mode, tmp_path):
-    layer = make(bias=False, **mode).eval()
-    short, long = mx.random.normal((1, 2, 32)), mx.random.normal((3, 9, 32))
+@pytest.mark.parametrize("kind", ["dense", "qlora"])
+@pytest.mark.parametrize("traced_on", [2, 600], ids=["decoding", "prompt"])
+def test_eval_mode_compiles_shapeless_and_exports(kind, traced_on, tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu, "MIN_PRODUCTS_TO_PACE", 0)
+    layer = make(kind, bias=False).eval()
+    inputs = [mx.random.normal(shape) for shape in ((1, traced_on, 32), (3, 9, 32), (2, 700, 32))]
     path = str(tmp_path / "layer.mlxfn")
-    mx.export_function(path, layer, short, shapeless=True)
+    mx.export_function(path, layer, inputs[0], shapeless=True)
     compiled = mx.compile(layer, shapeless=True)
-    for x in (short, long):
+    for x in inputs:
         assert_close(compiled(x), plain(layer, x))
         assert_close(mx.import_function(path)(x)[0], plain(layer, x))
+
+
+@pytest.mark.parametrize("function", [SwiGLU(32), lambda x: swiglu(x, x)], ids=["layer", "gate"])
+def test_exporting_in_training_mode_says_to_call_eval(function, tmp_path):
+    x = mx.ones((4, 32))
+    with pytest.raises(ValueError, match=r"Call eval\(\)"):
+        mx.export_function(str(tmp_path / "layer.mlxfn"), function, x)
+    assert function(x).shape == x.shape  # though this frame names the exporter
