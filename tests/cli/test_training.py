@@ -176,7 +176,6 @@ def test_training_resumes_from_the_file_that_it_replaces(lora):
 
 
 @pytest.mark.default_dispatch
-@pytest.mark.xfail(reason="eval mode cannot yet run half-precision experts on a CPU")
 def test_half_precision_experts_train_and_validate(lora, folders, capsys):
     experts = {
         "num_experts": 4,
