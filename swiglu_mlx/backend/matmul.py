@@ -11,11 +11,6 @@ from typing import Any
 import mlx.core as mx
 
 from . import cpu
-from .autodiff import with_vjp
-
-# Above this rank, doubling it would cost more time than bfloat16 saves.
-MAX_RANK_TO_DOUBLE = 32
-NUDGE = 0.7 * 2**-9  # about a quarter of the gap between two bfloat16 numbers
 
 
 def at_least_float32(x: mx.array) -> mx.array:
@@ -94,33 +89,3 @@ def bias_grad(bias: mx.array | None, d_y: mx.array, experts: mx.array | None) ->
     if experts is None:
         return rows.sum(0).astype(bias.dtype)
     return mx.zeros(bias.shape, rows.dtype).at[experts].add(rows).astype(bias.dtype)
-
-
-def adapter_factors(
-    a: mx.array, b: mx.array, scale: float, input_dtype: mx.Dtype
-) -> tuple[mx.array, mx.array]:
-    """Factors whose product is ``scale * b @ a``, in the dtype that is best for that input.
-
-    Float32 factors need a float32 copy of every array that they multiply, and factors rounded to
-    bfloat16 add a fifth to the error. So on a GPU each is rounded twice, once nudged up and once
-    down, into an adapter of twice the rank. The two errors mostly cancel.
-    """
-    dtype = mx.result_type(input_dtype, a, b)
-    mixed = (input_dtype, dtype) == (mx.bfloat16, mx.float32)
-    if mixed and a.ndim == 2 and len(a) <= MAX_RANK_TO_DOUBLE and not cpu.is_current():
-        return _rounded_twice(a, 1), _rounded_twice(b.T, scale / 2).T
-    return a.astype(dtype), (scale * at_least_float32(b)).astype(dtype)
-
-
-def _rounded_twice(factor: mx.array, scale: float) -> mx.array:
-    """``scale * factor``, (rank, width), as (2 * rank, width) in bfloat16."""
-
-    def forward(factor: mx.array) -> mx.array:
-        nudges = mx.array([[[scale * (1 + NUDGE)]], [[scale * (1 - NUDGE)]]])
-        return (nudges * factor).astype(mx.bfloat16).flatten(0, 1)
-
-    def backward(factor: mx.array, d_both: mx.array) -> mx.array:  # one launch fewer than autodiff
-        first, second = mx.split(d_both, 2)
-        return (scale * (first.astype(mx.float32) + second)).astype(factor.dtype)
-
-    return with_vjp(forward, backward, factor)

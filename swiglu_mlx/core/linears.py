@@ -10,7 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..backend.calls import original_class
-from ..backend.matmul import adapter_factors
+from ..backend.low_rank import adapter_factors
 from ..backend.private import dropout_keep
 from ..backend.randomness import can_replay, next_key
 from .projections import Dense, DoRA, LoRA, Projection, Quantized
@@ -131,9 +131,9 @@ def _lora(module: Any, base: Dense | Quantized, input_dtype: mx.Dtype) -> LoRA:
     if base.experts is None:  # only the experts' factors are stored as (outputs, inputs)
         a, b = a.T, b.T
     keep = dropout_keep(module.dropout)
-    a, b = adapter_factors(a, b, float(module.scale / keep), input_dtype)
+    a, b, scale = adapter_factors(a, b, float(module.scale / keep), input_dtype)
     key = next_key() if keep < 1 else None
-    return LoRA(base, Dense(a, None, base.experts, a.dtype), b, keep, key)
+    return LoRA(base, Dense(a, None, base.experts, a.dtype), b, scale, keep, key)
 
 
 def _dora(module: Any, base: Dense | Quantized, input_dtype: mx.Dtype) -> DoRA:

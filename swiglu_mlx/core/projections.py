@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 
 import mlx.core as mx
 
+from ..backend.low_rank import add_update
 from ..backend.matmul import (
     bias_grad,
     bias_rows,
@@ -103,15 +104,16 @@ class Quantized(NamedTuple):
 
 
 class LoRA(NamedTuple):
-    """``y = base(x) + low @ b.T``, where ``low = dropout(x) @ a.T`` is only as wide as the rank.
+    """``y = base(x) + scale * low @ b.T``, where ``low = (x * mask) @ a.T``.
 
-    ``b`` includes the adapter's scale and dropout's. The mask is drawn again from ``key``.
+    Autodiff holds ``low``, which is only as wide as the rank. The mask is drawn again from ``key``.
     """
 
     base: Dense | Quantized
     a: Dense
     b: Any
-    keep: float  # the chance that dropout keeps an element
+    scale: float  # the adapter's, over the chance that dropout keeps an element
+    keep: float  # that chance
     key: mx.array | None
 
     def forward(self, x: mx.array) -> Products:
@@ -134,7 +136,7 @@ class LoRA(NamedTuple):
 
     def finish(self, products: Products) -> mx.array:
         base, low = products
-        return self.base.finish(matmul(low, self.b.swapaxes(-1, -2), self.a.experts, plus=base))
+        return self.base.finish(add_update(base, low, self.b, self.scale, self.a.experts))
 
     def matmuls(self) -> Self:
         return self._replace(b=None)
