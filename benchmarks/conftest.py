@@ -36,7 +36,7 @@ def record(benchmark, request):
     ``row`` holds the labels of the cell's row. ``run`` is called once beforehand, unless
     ``warm_up`` is another function to call, or False. The peak is filed too, unless it is given.
     """
-    budget = 1.0 if request.config.getoption("--full") else 0.1  # seconds, to fill with rounds
+    budget = 0.5 if request.config.getoption("--full") else 0.1  # seconds, to fill with rounds
 
     def record(run, table, row, who="ours", *, warm_up=None, rounds=None, **facts):
         if warm_up is not False:

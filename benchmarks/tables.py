@@ -131,7 +131,8 @@ ESTIMATED = {
 MEASURED = {
     "fine-tuning": Table(
         "SmolLM2 through both commands",
-        "A float32 copy of SmolLM2-135M-Instruct, for one pass over 200 rows of GSM8K with "
+        "A float32 copy of SmolLM2-135M-Instruct, so that mlx-lm has a fast matmul too. "
+        "One pass over [200 rows of WikiSQL](../benchmarks/data/README.md) with "
         "`--mask-prompt` and the default batch of 4. The time and the peak cover the whole "
         "process. The test loss is `mlx_lm.lora --test` on 16 other rows, for both adapters. "
         "It counts each row's first padding token, as mlx-lm's training does and ours does not.",

@@ -11,7 +11,7 @@ import pytest
 from swiglu_mlx.backend import device
 
 ROOT = Path(__file__).parent.parent
-GSM8K = ROOT / "benchmarks" / "data" / "gsm8k"
+DATA = ROOT / "benchmarks" / "data" / "wikisql"
 ROWS, BATCH = 200, 4
 
 
@@ -40,7 +40,7 @@ def test_check(record):
 
 @pytest.fixture(scope="module")
 def smollm2(tmp_path_factory):
-    """A float32 copy: on a Linux CPU, mlx-lm would take hours in bfloat16."""
+    """A float32 copy: on a Linux CPU, mlx-lm is over ten times as slow in bfloat16."""
     folder = tmp_path_factory.mktemp("smollm2") / "float32"
     paths = "--hf-path", "HuggingFaceTB/SmolLM2-135M-Instruct", "--mlx-path", folder
     python("-m", "mlx_lm", "convert", *paths, "--dtype", "float32")
@@ -54,14 +54,15 @@ def smollm2(tmp_path_factory):
 def test_fine_tuning(record, benchmark, smollm2, tmp_path, who):
     facts = tmp_path / "facts.json"
     flags = [
-        *("--model", smollm2, "--data", GSM8K, "--adapter-path", tmp_path / "adapters"),
+        *("--model", smollm2, "--data", DATA, "--adapter-path", tmp_path / "adapters"),
         *("--mask-prompt", "--batch-size", BATCH),
     ]
 
-    def train():
-        python("-m", "benchmarks.run_lora", who, facts, "--train", "--iters", ROWS // BATCH, *flags)
+    def train(steps=ROWS // BATCH):
+        python("-m", "benchmarks.run_lora", who, facts, "--train", "--iters", steps, *flags)
 
-    record(train, "fine-tuning", {}, who, warm_up=False, rounds=1)
+    # One step builds the kernels, which MLX keeps on disk for both sides.
+    record(train, "fine-tuning", {}, who, warm_up=lambda: train(1), rounds=1)
     # One yardstick for both, which also shows that the adapters load in mlx-lm.
     printed = python("-m", "mlx_lm", "lora", "--test", "--test-batches", -1, *flags)
     [test_loss] = re.findall(r"Test loss (\d+\.\d+)", printed)

@@ -60,7 +60,7 @@ def test_float32_step(record, work, checkpoint, who):
     inputs = batches(*STEP_WORK[work], SHORTENED.vocab_size)
     row = {"work": work + ", checkpointed" * checkpoint}
     with CONTENDERS[who](ready(model), checkpoint) as step:
-        rounds = 1 if len(inputs) > 1 else 3
+        rounds = 1 if len(inputs) > 1 else 2
         record(lambda: run_each(step, inputs), "float32 step", row, who, rounds=rounds)
 
 
