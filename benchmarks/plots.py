@@ -9,12 +9,13 @@ from matplotlib.ticker import NullLocator
 MODEL = "Llama-3-8B, 4-bit"
 LINES = {
     "mlx-lm": ("mlx-lm at its default batch of 4", "#d55e00", "-"),
-    "mlx-lm-by-row": ("mlx-lm at batch 1", "#e69f00", "-"),
-    "mlx-lm-by-row, checkpointed": ("mlx-lm at batch 1, --grad-checkpoint", "#e69f00", "--"),
+    "mlx-lm, batch 1": ("mlx-lm at batch 1", "#e69f00", "-"),
+    "mlx-lm, batch 1, checkpointed": ("mlx-lm at batch 1, --grad-checkpoint", "#e69f00", "--"),
     "ours": ("swiglu-mlx at batch 4", "#0072b2", "-"),
+    "ours, batch 1": ("swiglu-mlx at batch 1", "#56b4e9", ":"),
     "ours, checkpointed": ("swiglu-mlx at batch 4, --grad-checkpoint", "#0072b2", "--"),
 }
-GIB_TICKS = [4, 8, 16, 32, 64, 128]
+GIB_TICKS = [4, 8, 16, 32, 64, 128, 256]
 
 
 def memory_against_length(cells: list[dict[str, Any]], path: Path) -> None:

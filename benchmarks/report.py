@@ -44,7 +44,8 @@ These are [estimates](benchmarks.md#the-metal-estimate): nothing was measured on
 room for macOS and for MLX's buffer cache.
 
 "Ours" is `swiglu-mlx lora`. The batch is 4 rows unless a column says otherwise, and the adapters
-are mlx-lm's defaults: rank 8, on the last 16 blocks. The longest row of your data sets the peak."""
+are mlx-lm's defaults: rank 8, on the last 16 blocks. Every row has the length shown, and both
+commands cut rows at 2048 tokens unless you raise `--max-seq-length`."""
 
 HOW_TO_ESTIMATE = """\
 ![Estimated memory against row length](memory.png)
@@ -82,7 +83,7 @@ def rows_of(table: Table, cells: list[Cell]) -> Iterator[dict[str, str]]:
         for who, name in (table.row_for_each or {SUBJECT: ""}).items():
             if who in row or who == SUBJECT:
                 figures = {title: _filled(fn, row, who) for title, fn in table.columns.items()}
-                yield {title: str(label) for title, label in labels} | {"step": name} | figures
+                yield {title: str(label) for title, label in labels} | {"what runs": name} | figures
 
 
 def _filled(column: Column, row: dict[str, Cell], who: str) -> str:

@@ -134,13 +134,13 @@ MEASURED = {
         "A float32 copy of SmolLM2-135M-Instruct, so that mlx-lm has a fast matmul too. "
         "One pass over [200 rows of WikiSQL](../benchmarks/data/README.md) with "
         "`--mask-prompt` and the default batch of 4. The time and the peak cover the whole "
-        "process. The test loss is `mlx_lm.lora --test` on 16 other rows, for both adapters. "
-        "It counts each row's first padding token, as mlx-lm's training does and ours does not.",
+        "process. mlx-lm's training loss also counts the first padding token of each row. "
+        "The test loss does not: it is computed in mlx-lm, alike for both, on 16 other rows.",
         {
             "time (s)": amount("seconds", "s"),
             "peak, with weights (MiB)": amount("peak", "MiB"),
-            "loss, first 10 steps": loss(lambda cell: cell["losses"][0]),
-            "loss, last 10 steps": loss(lambda cell: cell["losses"][-1]),
+            "training loss, first 10 steps": loss(lambda cell: cell["losses"][0]),
+            "training loss, last 10 steps": loss(lambda cell: cell["losses"][-1]),
             "test loss": loss(lambda cell: cell["test_loss"]),
         },
         {"mlx-lm": "`mlx_lm.lora`", "ours": "`swiglu-mlx lora`"},
@@ -216,7 +216,8 @@ FIT_COLUMNS = {
     "ours": all_memory("ours"),
     "ours, `--recompute`": all_memory("recompute"),
     "ours, `--grad-checkpoint`": all_memory("ours, checkpointed"),
+    "ours, batch 1": all_memory("ours, batch 1"),
     "mlx-lm": all_memory("mlx-lm"),
-    "mlx-lm, batch 1": all_memory("mlx-lm-by-row"),
-    "mlx-lm, batch 1, `--grad-checkpoint`": all_memory("mlx-lm-by-row, checkpointed"),
+    "mlx-lm, batch 1": all_memory("mlx-lm, batch 1"),
+    "mlx-lm, batch 1, `--grad-checkpoint`": all_memory("mlx-lm, batch 1, checkpointed"),
 }

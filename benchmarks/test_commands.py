@@ -1,12 +1,15 @@
 """The commands, each in a process of its own."""
 
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import mlx.core as mx
+import mlx_lm
 import pytest
+from mlx_lm.tuner import datasets, trainer
 
 from swiglu_mlx.backend import device
 
@@ -17,7 +20,7 @@ ROWS, BATCH = 200, 4
 
 def python(*arguments):
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
+    subprocess.run(command, cwd=ROOT, check=True)
 
 
 @pytest.fixture(autouse=True)
@@ -49,21 +52,31 @@ def smollm2(tmp_path_factory):
         path.unlink()
 
 
+def held_out_loss(folder, adapters):
+    """The same measure for both sides, in mlx-lm, but without its target in the padding."""
+
+    def loss(model, batch, lengths):
+        return trainer.default_loss(model, batch, lengths - mx.array([0, 1]))
+
+    model, tokenizer = mlx_lm.load(str(folder), adapter_path=str(adapters))
+    rows = list(map(json.loads, (DATA / "test.jsonl").read_text().splitlines()))
+    dataset = datasets.create_dataset(rows, tokenizer, SimpleNamespace(mask_prompt=True))
+    return trainer.evaluate(model, datasets.CacheDataset(dataset), BATCH, -1, loss=loss)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("who", ["mlx-lm", "ours"])
 def test_fine_tuning(record, benchmark, smollm2, tmp_path, who):
-    facts = tmp_path / "facts.json"
+    facts, adapters = tmp_path / "facts.json", tmp_path / "adapters"
     flags = [
-        *("--model", smollm2, "--data", DATA, "--adapter-path", tmp_path / "adapters"),
-        *("--mask-prompt", "--batch-size", BATCH),
+        *("--model", smollm2, "--data", DATA, "--adapter-path", adapters),
+        *("--train", "--mask-prompt", "--batch-size", BATCH),
     ]
 
     def train(steps=ROWS // BATCH):
-        python("-m", "benchmarks.run_lora", who, facts, "--train", "--iters", steps, *flags)
+        python("-m", "benchmarks.run_lora", who, facts, *flags, "--iters", steps)
 
     # One step builds the kernels, which MLX keeps on disk for both sides.
     record(train, "fine-tuning", {}, who, warm_up=lambda: train(1), rounds=1)
-    # One yardstick for both, which also shows that the adapters load in mlx-lm.
-    printed = python("-m", "mlx_lm", "lora", "--test", "--test-batches", -1, *flags)
-    [test_loss] = re.findall(r"Test loss (\d+\.\d+)", printed)
-    benchmark.extra_info.update(json.loads(facts.read_text()), test_loss=float(test_loss))
+    benchmark.extra_info.update(json.loads(facts.read_text()))
+    benchmark.extra_info["test_loss"] = held_out_loss(smollm2, adapters)

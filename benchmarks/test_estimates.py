@@ -101,28 +101,34 @@ def test_public_data(record_estimate, table, row, job, who):
     record_estimate(estimate, (job, who), table, row, who)
 
 
+FIT_LENGTHS = {
+    ("Llama-3.2-1B", "bfloat16"): [512, 2048, 8192],
+    ("Llama-3-8B", "4-bit"): [256, 512, 1024, 2048, 4096, 8192],  # these are plotted
+    ("Qwen3-32B", "4-bit"): [512, 2048, 8192],
+}
+# The contender, the batch, and whether it is checkpointed.
+FIT_MODES = {
+    "mlx-lm": ("mlx-lm", 4, False),
+    "mlx-lm, batch 1": ("mlx-lm", 1, False),
+    "mlx-lm, batch 1, checkpointed": ("mlx-lm", 1, True),
+    "ours": ("ours", 4, False),
+    "ours, batch 1": ("ours", 1, False),
+    "recompute": ("recompute", 4, False),
+    "ours, checkpointed": ("ours", 4, True),
+}
+
+
 def fit_cells():
-    lengths = {
-        ("Llama-3.2-1B", "bfloat16"): [512, 2048, 8192],
-        ("Llama-3-8B", "4-bit"): [256, 512, 1024, 2048, 4096, 8192],  # these are plotted
-        ("Qwen3-32B", "4-bit"): [512, 2048, 8192],
-    }
-    modes = [
-        *((who, False) for who in ("mlx-lm", "mlx-lm-by-row", "ours", "recompute")),
-        *((who, True) for who in ("mlx-lm-by-row", "ours")),
-    ]
-    for (model, weights), all_tokens in lengths.items():
-        for tokens, (who, checkpoint) in product(all_tokens, modes):
-            rows = 2 if who == "mlx-lm-by-row" else 4  # further rows would repeat the second
-            job = Job(model, rows, tokens, checkpoint=checkpoint, **SETTINGS[weights])
-            row = {"model": f"{model}, {weights}", "tokens per row": tokens}
-            yield cell("fit", row, job, who + ", checkpointed" * checkpoint)
+    for (model, weights), lengths in FIT_LENGTHS.items():
+        for tokens, (mode, (_, batch, checkpoint)) in product(lengths, FIT_MODES.items()):
+            job = Job(model, batch, tokens, checkpoint=checkpoint, **SETTINGS[weights])
+            yield cell("fit", {"model": f"{model}, {weights}", "tokens per row": tokens}, job, mode)
 
 
-@pytest.mark.parametrize(("table", "row", "job", "who"), list(fit_cells()))
-def test_fit(record_estimate, table, row, job, who):
-    contender = who.removesuffix(", checkpointed")
-    record_estimate(estimate, (job, contender), table, row, who, resident=job.resident_bytes())
+@pytest.mark.parametrize(("table", "row", "job", "mode"), list(fit_cells()))
+def test_fit(record_estimate, table, row, job, mode):
+    who = FIT_MODES[mode][0]
+    record_estimate(estimate, (job, who), table, row, mode, resident=job.resident_bytes())
 
 
 @pytest.mark.parametrize("who", check_layer.LAYERS)
