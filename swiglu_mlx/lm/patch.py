@@ -14,15 +14,16 @@ from ..core.linears import kind_of, logical_shape
 from ..layer import SwiGLU
 from ..proof.hazards import asks_for_exact_types
 from ..proof.mlp import Unproved
-from ..proof.projections import looks_adapted
+from ..proof.projections import linears_of, looks_adapted
 from ..proof.recognize import recognize, why_not_repeatable
 from ..settings import Settings, check_flag
-from .patch_calls import call_adapter, call_matrix, call_mlp
+from .patch_calls import call_adapter, call_layer, call_matrix, call_mlp
 from .patch_report import Report
 
 # For each role that a module can have: what takes over, and which method. Pickles hold these names.
 _ROLES: dict[str, tuple[Handler, str]] = {
     "mlp": (call_mlp, "__call__"),
+    "layer": (call_layer, "__call__"),
     "adapter": (call_adapter, "__call__"),
     "matrix": (call_matrix, "__call__"),
     "embedding": (call_matrix, "as_linear"),
@@ -60,11 +61,11 @@ def patch(
         warnings.warn(f"Nothing was patched in {type(model).__name__}:\n{report}", stacklevel=2)
     unpatch(model)
     for module, role in chosen:
-        if not isinstance(module, SwiGLU):
+        if role != "layer" or _has_unknown_projections(module):
             _patched(module, role)
-            if role == "mlp":
-                module._lean_options = options
-        elif recompute:  # otherwise it keeps the options that it was built with
+        if role == "mlp":
+            module._lean_options = options
+        elif role == "layer" and recompute:  # otherwise it keeps the options it was built with
             vars(module).setdefault("_settings_before_patch", module.settings)
             module.settings = replace(options, activation=module.settings.activation)
     return report
@@ -92,14 +93,16 @@ def _choose(
         yield module, role
     # We do the work of an MLP's projections and of a known adapter's base without calling them.
     # And code that asks for an exact type could tell that a child has been taken over.
-    leave_children = role == "mlp" or kind_of(module) or asks_for_exact_types(module)
+    leave_children = role in ("mlp", "layer") or kind_of(module) or asks_for_exact_types(module)
     children: Any = tree_flatten(module.children(), is_leaf=nn.Module.is_module)
     for name, child in children:
         yield from _choose(child, _joined(path, name), report, not leave_children)
 
 
 def _role_as_mlp(module: nn.Module, path: str, report: Report) -> str | None:
-    if not isinstance(module, SwiGLU):
+    if isinstance(module, SwiGLU):
+        role, projections = "layer", tuple(linears_of(module))
+    else:
         try:
             recipe = recognize(module)
         except Unproved as reason:
@@ -107,10 +110,11 @@ def _role_as_mlp(module: nn.Module, path: str, report: Report) -> str | None:
             return None
         if recipe is None:
             return None
-        for name in recipe.names:
-            _is_lean(module[name], _joined(path, name), report)
+        role, projections = "mlp", recipe.names
     report.patched.append(path)
-    return "mlp"
+    for name in projections:
+        _note_smaller_gain(module[name], _joined(path, name), report)
+    return role
 
 
 def _role_as_projection(module: nn.Module, path: str, report: Report) -> str | None:
@@ -119,21 +123,26 @@ def _role_as_projection(module: nn.Module, path: str, report: Report) -> str | N
         if not cpu.is_current() or len(logical_shape(module)) != 2:
             return None
         return "embedding" if hasattr(module, "as_linear") else "matrix"
-    if looks_adapted(module) and _is_lean(module, path, report):
-        report.projections.append(path)
-        return "adapter"
-    return None
+    if not looks_adapted(module):
+        return None
+    _note_smaller_gain(module, path, report)
+    if path in report.smaller_gain:
+        return None
+    report.projections.append(path)
+    return "adapter"
 
 
-def _is_lean(projection: nn.Module, path: str, report: Report) -> bool:
-    """Whether we know ``projection``, or may run it twice. If not, ``report`` says why."""
-    reason = None if kind_of(projection) else why_not_repeatable(projection)
-    if reason:
+def _has_unknown_projections(layer: nn.Module) -> bool:
+    return not all(kind_of(layer[name]) for name in linears_of(layer))
+
+
+def _note_smaller_gain(projection: nn.Module, path: str, report: Report) -> None:
+    """Report ``projection`` if we neither know its class nor may run it twice."""
+    if kind_of(projection) is None and (reason := why_not_repeatable(projection)):
         kind = original_class(projection)
         report.smaller_gain[path] = (
             f"{kind.__module__}.{kind.__qualname__} holds what it did before, as {reason}"
         )
-    return not reason
 
 
 def _patched(module: nn.Module, role: str = "mlp") -> nn.Module:

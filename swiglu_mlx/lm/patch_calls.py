@@ -14,13 +14,14 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..backend import cpu
+from ..backend.calls import as_original
 from ..backend.trees import arrays_in
 from ..core.experts import eval_experts, gated_experts
 from ..core.linears import kind_of
 from ..core.mlp import eval_mlp, gated_mlp, lean_linear, lean_pays
 from ..proof.mlp import Unproved, prove
 from ..proof.per_token import NotPerToken
-from ..proof.projections import repeatable
+from ..proof.projections import linears_of, repeatable
 
 Original = Callable[..., Any]
 
@@ -31,6 +32,15 @@ def call_mlp(original: Original, module: nn.Module, *args: Any, **kwargs: Any) -
     arrays = arrays_in((args, kwargs))
     out = ours(module, arrays, args, kwargs) if arrays else None
     return original(module, *args, **kwargs) if out is None else out
+
+
+def call_layer(original: Original, layer: nn.Module, x: mx.array) -> mx.array:
+    """Our own ``SwiGLU`` with projections of unknown class, which it cannot prove for itself."""
+    twin = as_original(layer)
+    if layer.training and isinstance(x, mx.array) and lean_pays(x, layer.settings.recompute):
+        for name in linears_of(layer):
+            twin[name] = _marked_if_repeatable(layer[name], x)
+    return original(twin, x)
 
 
 def call_matrix(original: Original, module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -109,7 +109,7 @@ class _Watcher:
 
     def note_new_values(self, frame: FrameType) -> None:
         """A value that only a local variable refers to cannot be seen from outside the call."""
-        for name in frame.f_locals.keys() - frame.f_code.co_freevars:
+        for name in set(frame.f_locals).difference(frame.f_code.co_freevars):
             if _references(frame, name) == _LONE and type(frame.f_locals[name]) in _NEVER_A_VIEW:
                 self.made[id(frame.f_locals[name])] = frame.f_locals[name]
 

@@ -33,7 +33,7 @@ def as_linear(module: nn.Module) -> Linear | None:
 
     Adapters may be arrays of any kind, pairs of low-rank layers, or wrappers of the same matrix.
     """
-    holders = [m for m in module.modules() if getattr(m.get("weight"), "ndim", 0) in (2, 3)]
+    holders = list(filter(_holds_a_matrix, module.modules()))
     if not holders:
         return None
     base = max(holders, key=lambda holder: math.prod(_shape(holder)))
@@ -55,6 +55,9 @@ def looks_adapted(module: nn.Module) -> bool:
     linear = as_linear(module)
     if linear is None or len(linear.shape) != 2 or not callable(module):
         return False
+    nearby = [module, *(child for child in module.values() if isinstance(child, nn.Module))]
+    if not any(_holds_a_matrix(part) for part in nearby):
+        return False  # it only contains an adapter, as a router may
     outputs, inputs = linear.shape
     shapes = {tuple(sorted(array.shape)) for array in arrays_in(module) if is_floating(array)}
     ranks = {shape[0] for shape in shapes if len(shape) == 2} - {outputs, inputs}
@@ -102,9 +105,16 @@ def _call_with_a_batch_axis(call: Any, projection: nn.Module, x: mx.array) -> mx
 
 
 def _are_copies(holders: list[nn.Module], module: nn.Module) -> bool:
-    """Whether at most one is a child of ``module``. Square attention has four of one shape."""
+    """Whether one matrix is ``module``'s own, and any others belong to its adapters.
+
+    Attention, for one, has several children of one shape.
+    """
     children = {id(child) for child in module.values()}
     return len(holders) == 1 or sum(id(holder) in children for holder in holders) == 1
+
+
+def _holds_a_matrix(module: nn.Module) -> bool:
+    return getattr(module.get("weight"), "ndim", 0) in (2, 3)
 
 
 def _shape(holder: Any) -> tuple[int, ...]:

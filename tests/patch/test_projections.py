@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
-from swiglu_mlx import patch, unpatch
+from swiglu_mlx import SwiGLU, patch, unpatch
 from swiglu_mlx.backend.calls import handler_of
 from swiglu_mlx.lm import patch_calls
 from tests.support import tiny_models
@@ -203,6 +203,18 @@ def test_unknown_adapters_match_stock_inside_and_outside(shape, options, tiles, 
     assert (len(backwards), len(ours)) == (tiles, 1)
 
 
+def test_our_own_layer_recomputes_unknown_adapters_once_patched(backwards):
+    layer = SwiGLU(DIMS, HIDDEN)
+    layer.up_proj = Adapter(layer.up_proj)
+    expected = results(layer, tokens())
+    patch(layer, recompute=True, tile_tokens=4)
+    backwards.clear()
+    assert_close(results(layer, tokens()), expected)
+    assert len(backwards) == 3
+    unpatch(layer)
+    assert type(layer) is SwiGLU
+
+
 def test_an_unknown_adapter_with_dropout_gets_the_gradient_of_its_own_masks():
     model = nn.Sequential(adapted_mlp(dropout=0.5), Adapter(nn.Linear(DIMS, DIMS), dropout=0.5))
     x, direction = tokens() / 8, mx.random.normal((2, 5, DIMS))
@@ -258,7 +270,35 @@ def test_an_adapter_that_changes_after_patch_is_proved_again(ours):
     assert len(ours) == 1
 
 
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda x, experts: x[experts],
+        lambda x, experts: x * mx.cumsum(experts)[:, None, None],
+        lambda x, experts: x * mx.arange(len(x))[:, None, None],
+        lambda x, experts: x / experts.size,
+        lambda x, experts: mx.gather_mm(x, x.swapaxes(1, 2) @ x, rhs_indices=experts),
+    ],
+)
+def test_unknown_experts_that_mix_tokens_are_not_repeatable(mix):
+    switch = pytest.importorskip("mlx_lm.models.switch_layers")
+
+    class Mixing(switch.SwitchLinear):
+        def __call__(self, x, experts, sorted_indices):
+            return super().__call__(mix(x, experts), experts, sorted_indices)
+
+    class Copy(switch.SwitchLinear):
+        pass
+
+    glu = switch.SwitchGLU(DIMS, HIDDEN, 4)
+    glu.up_proj.__class__, glu.gate_proj.__class__ = Mixing, Copy
+    [(path, note)] = patch(glu).smaller_gain.items()
+    assert path == "up_proj"
+    assert "mix tokens" in note or "shape of the batch" in note
+
+
 def test_a_layer_with_an_activation_is_not_taken_for_an_adapter():
     model = nn.Sequential(MLP(), nn.Sequential(nn.LayerNorm(DIMS), nn.Linear(DIMS, 8), nn.ReLU()))
+    model.layers.append(nn.Sequential(Adapter(nn.Linear(8, DIMS)), nn.ReLU()))
     report = patch(model)
-    assert (report.projections, report.smaller_gain) == ([], {})
+    assert (report.projections, report.smaller_gain) == (["layers.2.layers.0"], {})
