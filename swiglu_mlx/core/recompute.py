@@ -94,10 +94,14 @@ def weighted_sum(
 
     tiles = _Tiles(values_first, shared, tokens, tile)
     inputs, key = (list(tokens), arrays_in(shared)), current_key()
-    [values], *grads = tiles.vjp(*inputs, key, [weights])
+    [values], d_tokens, d_params = tiles.vjp(*inputs, key, [weights])
+    # A frozen weight's gradient is never computed, so keeping it would keep every tile's arrays.
+    d_trained = {i: grad for i, grad in enumerate(d_params) if tiles.trainable[i]}
     fn(snapshot(shared), *(array[:1] for array in tokens))  # never computed: moves the generator on
 
-    def backward(total: mx.array, weights: mx.array, _: Any, factor: mx.array) -> Any:
+    def backward(total: mx.array, weights: mx.array, inputs: Any, factor: mx.array) -> Any:
+        _, _, d_again = tiles.vjp(*inputs, key, [weights])  # computed only if someone asks
+        grads = d_tokens, [d_trained.get(i, grad) for i, grad in enumerate(d_again)]
         scaled = map_arrays(lambda grad, _: (factor * grad).astype(grad.dtype), grads)
         return mx.zeros_like(total), mx.zeros_like(weights), scaled
 

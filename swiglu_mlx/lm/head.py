@@ -13,8 +13,8 @@ import mlx.nn as nn
 from ..backend.calls import original_class, take_over
 from ..backend.trees import arrays_in, snapshot, with_arrays
 from ..core.linears import kind_of
-from ..core.mlp import lean_linear
 from ..proof.per_token import NotPerToken, prove_per_token
+from .patch_calls import call_matrix
 from .trunk import block_lists, find_trunk
 
 # Given a copy of a module, token ids and hidden states, returns a module and its arguments.
@@ -61,11 +61,6 @@ def _make_linears_lean(twin: nn.Module) -> None:
         if kind_of(module):
             method = "as_linear" if hasattr(module, "as_linear") else "__call__"
             take_over(module, call_matrix, method)
-
-
-def call_matrix(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    out = lean_linear(module, args[0]) if len(args) == 1 and not kwargs else None
-    return original(module, *args, **kwargs) if out is None else out
 
 
 def as_head(function: Any, hidden: mx.array, tile: int) -> Head:

@@ -1,5 +1,7 @@
+import io
 import re
 import warnings
+from collections import Counter
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -10,10 +12,13 @@ from mlx.utils import tree_flatten
 from mlx_lm.tuner.trainer import default_loss
 
 from swiglu_mlx import patch
+from swiglu_mlx.backend import device
+from swiglu_mlx.backend.trees import arrays_in
 from swiglu_mlx.cli.measure import peak_bytes, relative_error
 from swiglu_mlx.lm import loss
 from swiglu_mlx.lm.checkpointing import checkpointing
 from swiglu_mlx.lm.loss import lm_loss, weighted_loss
+from tests.lm import tiles
 from tests.lm.tiles import small_tiles  # noqa: F401
 from tests.support.compare import assert_close
 from tests.support.tiny_models import VOCABULARY, adapted, batch, build
@@ -23,6 +28,11 @@ pytestmark = pytest.mark.filterwarnings("error:lm_loss")  # a fallback would pro
 
 def step(model, fn, data):
     return nn.value_and_grad(model, fn)(model, *data)
+
+
+def ops_in(tree):
+    mx.export_to_dot(drawing := io.StringIO(), *arrays_in(tree))
+    return Counter(re.findall(r'label ="(\w+)"', drawing.getvalue()))
 
 
 def assert_matches_stock(model, tolerance=2e-5):
@@ -116,9 +126,10 @@ def test_compiled_steps_follow_the_weights_and_the_batch():
         assert_close(compiled(data), step(model, default_loss, data), allow_zeros=True)
 
 
-@pytest.mark.parametrize("training", [True, False])
-def test_the_logits_are_never_all_alive(training):
-    model = Custom(vocabulary=4096).train(training)
+@pytest.mark.parametrize("state", ["train", "eval", "freeze"])
+def test_the_logits_are_never_all_alive(state):
+    model = Custom(vocabulary=4096)
+    getattr(model.head if state == "freeze" else model, state)()
     data = batch(4, 128, 4096)
     mx.eval(model.state, data)
     logits = 4 * 128 * 4096 * 4
@@ -266,15 +277,37 @@ def test_float16_gradients_do_not_overflow_where_stock_does_not(large):
 
 
 @pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16])
-def test_a_frozen_head_runs_once_on_each_row(monkeypatch, dtype):
-    model, rows, row_losses = Custom(), [], loss.row_losses
-    model.head.freeze().set_dtype(dtype)
-    model.trunk.set_dtype(dtype)
-    monkeypatch.setattr(
-        loss, "row_losses", lambda *args: rows.append(len(args[-1])) or row_losses(*args)
-    )
-    step(model, lm_loss, batch(length=23))
-    assert rows == [24, 24, 21, 1]  # the last only moves the generator on, and is never computed
+def test_a_frozen_head_runs_once_on_each_tile(dtype):
+    model = Custom()
+    model.head.freeze()
+    model.set_dtype(dtype)
+    with mx.stream(mx.cpu):
+        result = step(model, lm_loss, batch(length=23))
+    assert ops_in(result)["AddMM"] == 3 + 1  # for three tiles, and the trunk
+
+
+def test_a_frozen_head_still_has_its_gradient_for_whoever_asks():
+    model, data = Custom(), batch(length=23)
+    weight = model.head.freeze().weight
+
+    def gradient(fn):
+        return mx.grad(lambda w: fn(model.update({"head": {"weight": w}}), *data)[0])(weight)
+
+    assert_close(gradient(lm_loss), gradient(default_loss))
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_quantized_head_reaches_blas_without_patch(monkeypatch, tied, training):
+    monkeypatch.setattr(device, "has_fast_blas", lambda: True)
+    monkeypatch.setattr(tiles, "TILE", 32)
+    model = build(tie_word_embeddings=tied).train(training)
+    nn.quantize(model, 32, 4, class_predicate=lambda path, _: path.endswith(("head", "tokens")))
+    with mx.stream(mx.cpu):
+        data = batch(4, 24)
+        value, stock = lm_loss(model, *data)[0], default_loss(model, *data)[0]
+    assert ops_in(value)["QuantizedMatmul"] == 0 < ops_in(stock)["QuantizedMatmul"]
+    assert_close(value, stock)
 
 
 def test_jvp_matches_stock():
