@@ -100,7 +100,8 @@ def weighted_sum(
     fn(snapshot(shared), *(array[:1] for array in tokens))  # never computed: moves the generator on
 
     def backward(total: mx.array, weights: mx.array, inputs: Any, factor: mx.array) -> Any:
-        _, _, d_again = tiles.vjp(*inputs, key, [weights])  # computed only if someone asks
+        tokens, params = inputs
+        _, _, d_again = tiles.vjp(tokens, params, key, [weights])  # computed only if someone asks
         grads = d_tokens, [d_trained.get(i, grad) for i, grad in enumerate(d_again)]
         scaled = map_arrays(lambda grad, _: (factor * grad).astype(grad.dtype), grads)
         return mx.zeros_like(total), mx.zeros_like(weights), scaled
