@@ -12,6 +12,8 @@ from ..backend.trees import arrays_in
 # Each compiled shape keeps its graph and some GPU buffers, and too many buffers end a run.
 MAX_SHAPES = 96
 
+_PLAIN = {bool, int, float, str, type(None)}
+
 
 class Compiled:
     """``fn(*arrays)``, which reads ``model``. It is valid for as long as ``outline(model)`` holds.
@@ -61,13 +63,14 @@ def _compile(fn: Callable[..., Any], model: nn.Module) -> Callable[..., Any]:
 
 def outline(value: Any) -> Any:
     """What a trace takes for granted about a model: all but the numbers in its arrays."""
-    if isinstance(value, (int, float, str)) or value is None:
+    if type(value) in _PLAIN:
         return value
     if isinstance(value, mx.array):
         return value.shape, value.dtype
     if isinstance(value, nn.Module):
         # Freezing, modes and options are attributes. patch and checkpointing replace __call__.
-        return type(value), type(value).__call__, outline(vars(value)), outline(dict(value))
+        parts = [*value.values(), *vars(value).values()]
+        return type(value), type(value).__call__, [*value, *vars(value)], list(map(outline, parts))
     if isinstance(value, dict):
         return list(value), list(map(outline, value.values()))
     if isinstance(value, (list, tuple)):

@@ -15,12 +15,13 @@ from .checkpointing import checkpointing
 from .compiled import Compiled, outline
 from .groups import GROUP_COST, Group, Row, group_of, group_rows
 from .independence import Independence
-from .loss import counted_positions, weighted_loss
+from .loss import Lengths, counted_positions, weighted_loss
 
 # Float32 sums as large as the model take about the memory that this many positions do.
 POSITIONS_PER_MODEL = 1024
 
 Loss = tuple[mx.array, mx.array]  # the mean cross-entropy, and how many tokens it covers
+Inputs = tuple[mx.array, ...]  # the arguments of weighted_loss, after the model
 
 
 def lm_value_and_grad(
@@ -64,18 +65,24 @@ class Step:
         self._runners: dict[bool, _Runner] = {}  # by mode, so that validating drops no trace
         self.positions_given = self.positions_run = self.positions_scored = 0
 
-    def __call__(self, batch: mx.array, lengths: Any = None) -> tuple[Loss, Any]:
+    def __call__(self, batch: mx.array, lengths: Lengths = None) -> tuple[Loss, Any]:
         runner = self._runner()
-        sums, count = self._sum_over_groups(runner.value_and_grad, runner, batch, lengths)
-        params = self._model.trainable_parameters()
-        loss, grads = sums or (mx.array(0.0), tree_map(mx.zeros_like, params))
-        return (loss, count), tree_map(lambda grad, p: grad.astype(p.dtype), grads, params)
+        groups, count = self._cut(runner, batch, lengths)
+        if not groups:
+            zeros = tree_map(mx.zeros_like, self._model.trainable_parameters())
+            return (mx.array(0.0), count), zeros
+        loss, grads = self._sum(runner.value_and_grad, groups)
+        if len(groups) > 1:
+            params = self._model.trainable_parameters()
+            grads = tree_map(lambda total, param: total.astype(param.dtype), grads, params)
+        return (loss, count), grads
 
-    def loss(self, batch: mx.array, lengths: Any = None) -> Loss:
+    def loss(self, batch: mx.array, lengths: Lengths = None) -> Loss:
         """The loss alone, from the same groups, in the model's current mode."""
-        fn = partial(weighted_loss, self._model)
-        loss, count = self._sum_over_groups(fn, self._runner(), batch, lengths)
-        return mx.array(0.0) if loss is None else loss, count
+        groups, count = self._cut(self._runner(), batch, lengths)
+        if not groups:
+            return mx.array(0.0), count
+        return self._sum(partial(weighted_loss, self._model), groups), count
 
     def _runner(self) -> "_Runner":
         mode, now = self._model.training, outline(self._model)
@@ -83,25 +90,28 @@ class Step:
             self._runners[mode] = self._new_runner(now)
         return self._runners[mode]
 
-    def _sum_over_groups(
-        self, fn: Callable[..., Any], runner: "_Runner", batch: mx.array, lengths: Any
-    ) -> tuple[Any, mx.array]:
-        """The sum of ``fn`` over the groups, or None if there are none, and the count of tokens."""
+    def _cut(
+        self, runner: "_Runner", batch: mx.array, lengths: Lengths
+    ) -> tuple[list[Inputs], mx.array]:
+        """The inputs of each group, and how many tokens count in all."""
         counted = counted_positions(batch, lengths)
-        _refuse_tracing(batch, counted, self._model.trainable_parameters())
-        count = counted.sum()
-        # Each token's weight is its share of the whole batch, so the groups' results just add up.
-        weights = counted / mx.maximum(count, 1)
-        sums = None
+        _refuse_tracing(batch, counted, self._model.state)
+        groups = runner.groups(_rows(counted), counted.shape[1])
         self.positions_given += counted.size
-        for group in runner.groups(_rows(counted), counted.shape[1]):
-            terms = fn(*_inputs(group, batch, weights))
-            sums = terms if sums is None else tree_map(_add_in_float32, sums, terms)
+        self.positions_run += sum(len(group.rows) * group.width for group in groups)
+        self.positions_scored += sum(group.scored for group in groups)
+        # Each token's weight is its share of the whole batch, so the groups' results just add up.
+        count = counted.sum()
+        weights = counted / count
+        return [_inputs(group, batch, weights) for group in groups], count
+
+    def _sum(self, fn: Callable[..., Any], groups: list[Inputs]) -> Any:
+        sums = None
+        for inputs in groups:
+            sums = fn(*inputs) if sums is None else tree_map(_add_in_float32, sums, fn(*inputs))
             # Left lazy, the groups would all be in memory at once.
             mx.async_eval(sums, self._model.state, mx.random.state)
-            self.positions_run += len(group.rows) * group.width
-            self.positions_scored += group.scored
-        return sums, count
+        return sums
 
 
 class _Runner:
@@ -156,8 +166,7 @@ def _rows(counted: mx.array) -> list[Row]:
     return [Row(*pair) for pair in pairs]
 
 
-def _inputs(group: Group, batch: mx.array, weights: mx.array) -> tuple[mx.array, ...]:
-    """The arguments of ``weighted_loss``, after the model."""
+def _inputs(group: Group, batch: mx.array, weights: mx.array) -> Inputs:
     rows = mx.array(group.rows)
     tokens, weights = batch[rows, : group.width + 1], weights[rows, : group.width]
     ids, targets = tokens[:, :-1], tokens[:, 1:]

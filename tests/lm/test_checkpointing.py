@@ -9,8 +9,8 @@ from mlx_lm.models.cache import ConcatenateKVCache, KVCache
 from mlx_lm.tuner.trainer import default_loss
 
 from benchmarks.contenders import stock_checkpointing
+from benchmarks.estimate import replay
 from benchmarks.estimate.graph import record
-from benchmarks.estimate.replay import replay
 from swiglu_mlx import lm_value_and_grad
 from swiglu_mlx.cli.measure import held_bytes, peak_bytes, relative_error
 from swiglu_mlx.lm.checkpointing import checkpointing
@@ -34,15 +34,16 @@ def gradients(model, data):
 @pytest.mark.parametrize(
     "name", architectures.swept("afm7", "gemma4_text", "hunyuan", "llama", "mixtral", "talkie")
 )
-def test_an_architecture_keeps_its_gradients_and_peaks_no_higher_than_in_mlx_lm(name):
+def test_an_architecture_keeps_its_gradients_and_peaks_no_higher_than_in_mlx_lm(name, monkeypatch):
     model, data = architectures.build(name), tiny_models.batch(2, 32, vocabulary=64)
     mx.eval(model.state, data)
     weights = tree_map(copy, model.parameters())
+    monkeypatch.setattr(replay, "MAX_LAUNCHES", 0)  # free each array after its last use
 
     def replayed_peak():
         """From the order of the ops, as a measured peak varies by a twentieth from run to run."""
         model.update(tree_map(copy, weights))
-        return replay(record(gradients, model, data), in_flight=0).peak
+        return replay.replay(record(gradients, model, data), in_flight=0).peak
 
     with stock_checkpointing(model, True):
         theirs = replayed_peak()
@@ -52,7 +53,8 @@ def test_an_architecture_keeps_its_gradients_and_peaks_no_higher_than_in_mlx_lm(
         with checkpointing(model.layers):
             ours = replayed_peak()
             found = gradients(model, data)
-    assert ours <= 1.01 * theirs
+    # In these two, MLX orders the ops inside one block a little differently.
+    assert ours <= (1.04 if name in ("apertus", "kimi_k3") else 1.005) * theirs
     assert relative_error(found, gradients(model, data)) < 1e-5
 
 
@@ -67,7 +69,7 @@ def test_blocks_that_borrow_keys_and_values_do_not_pile_up():
         theirs = peak_bytes(lambda: gradients(model, data), drained=True)
     with checkpointing(model.layers):
         ours = peak_bytes(lambda: gradients(model, data), drained=True)
-    assert ours < 1.2 * theirs  # piled up, they take three times as much
+    assert ours < 1.2 * theirs  # piled up, they take four times as much
 
 
 @pytest.mark.parametrize("training", [True, False])
