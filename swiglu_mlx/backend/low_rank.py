@@ -21,7 +21,7 @@ def adapter_factors(
     """The same update ``scale * b @ a``, in the form that multiplies such an input best."""
     dtype = mx.result_type(input_dtype, a, b)
     if (input_dtype, dtype) == (mx.bfloat16, mx.float32) and _doubling_pays(b):
-        return _doubled(a, 1), _doubled(b.T, scale / 2).T, 1
+        return _doubled(a, 1), _doubled(b.swapaxes(-1, -2), scale / 2).swapaxes(-1, -2), 1
     return a.astype(dtype), b.astype(dtype), scale
 
 
@@ -29,7 +29,7 @@ def add_update(
     base: mx.array, low: mx.array, b: mx.array, scale: float, experts: mx.array | None
 ) -> mx.array:
     """``base + scale * low @ b.T``"""
-    if (base.dtype, b.dtype) == (mx.float16, mx.float32) and _doubling_pays(b):
+    if (base.dtype, b.dtype) == (mx.float16, mx.float32) and experts is None and _doubling_pays(b):
         return _add_in_float16(base, low, b, scale)
     if scale != 1:
         b = scale * b  # far smaller than the update
@@ -37,7 +37,7 @@ def add_update(
 
 
 def _doubling_pays(b: mx.array) -> bool:
-    return b.ndim == 2 and b.shape[-1] <= MAX_RANK_TO_DOUBLE and not cpu.is_current()
+    return b.shape[-1] <= MAX_RANK_TO_DOUBLE and not cpu.is_current()
 
 
 def _rounded_twice(array: mx.array, scale: float, dtype: mx.Dtype, axis: int) -> mx.array:
@@ -48,13 +48,13 @@ def _rounded_twice(array: mx.array, scale: float, dtype: mx.Dtype, axis: int) ->
 
 
 def _doubled(factor: mx.array, scale: float) -> mx.array:
-    """``scale * factor``, (rank, width), as (2 * rank, width) in bfloat16."""
+    """``scale * factor``, (..., rank, width), as (..., 2 * rank, width) in bfloat16."""
 
     def forward(factor: mx.array) -> mx.array:
         return _rounded_twice(factor, scale, mx.bfloat16, axis=-2)
 
     def backward(factor: mx.array, d_both: mx.array) -> mx.array:  # a launch fewer than autodiff
-        first, second = mx.split(d_both, 2)
+        first, second = mx.split(d_both, 2, axis=-2)
         return (scale * (first.astype(mx.float32) + second)).astype(factor.dtype)
 
     return with_vjp(forward, backward, factor)
