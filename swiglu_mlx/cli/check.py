@@ -19,7 +19,8 @@ from . import check_layer
 _COST_HEADINGS = ("peak above the weights", "time")
 _CPU_NOTE = (
     "On a CPU, large speed-ups come from avoiding MLX's slow half-precision and quantized\n"
-    "matmuls. On a GPU, expect the gain to be memory."
+    "matmuls. That takes float32 copies of the weights, which can raise a small batch's peak.\n"
+    "On a GPU, expect the gain to be memory."
 )
 
 
