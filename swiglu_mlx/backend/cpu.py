@@ -16,6 +16,7 @@ from .ordering import barrier
 MIN_ROWS_TO_WIDEN = 4
 MIN_ROWS_TO_DEQUANTIZE = 32
 MIN_EVAL_TOKENS = 32  # fewer is decoding, where our Python would show
+MIN_FLOAT32_EVAL_TOKENS = 256
 MIN_PRODUCTS_TO_PACE = 2**28  # a few milliseconds, which hide its cost
 EMPTY_OPS = 30
 MIN_SIZE_FOR_TABLE = 2**15
@@ -49,6 +50,12 @@ def eval_pays(x: mx.array) -> bool:
 def table_pays(x: mx.array) -> bool:
     """Whether to take the sigmoid of ``x`` from a table."""
     return x.size >= MIN_SIZE_FOR_TABLE and is_current()
+
+
+def eval_pays_for_a_proof(x: mx.array, weights: list[mx.array]) -> bool:
+    """Whether that gain outweighs a millisecond. With all in float32, only the gate gains."""
+    all_float32 = all(array.dtype == mx.float32 for array in (x, *weights))
+    return not all_float32 or x.size >= MIN_FLOAT32_EVAL_TOKENS * x.shape[-1]
 
 
 def widened(x: mx.array, weight: mx.array) -> mx.array:

@@ -96,7 +96,9 @@ def _choose(
     leave_children = role in ("mlp", "layer") or kind_of(module) or asks_for_exact_types(module)
     children: Any = tree_flatten(module.children(), is_leaf=nn.Module.is_module)
     for name, child in children:
-        yield from _choose(child, _joined(path, name), report, not leave_children)
+        is_part_of_an_adapter = looks_adapted(child) and looks_adapted(module)
+        may_take_over = not (leave_children or is_part_of_an_adapter)
+        yield from _choose(child, _joined(path, name), report, may_take_over)
 
 
 def _role_as_mlp(module: nn.Module, path: str, report: Report) -> str | None:

@@ -78,7 +78,7 @@ def _train_mlp(module: nn.Module, arrays: list[mx.array], args: Any, kwargs: Any
 
 def _eval_mlp(module: nn.Module, arrays: list[mx.array], args: Any, kwargs: Any) -> Any:
     x = arrays[0]
-    if not cpu.eval_pays(x):
+    if not (cpu.eval_pays(x) and cpu.eval_pays_for_a_proof(x, arrays_in(module))):
         return None
     try:
         recipe = prove(module, args, kwargs)

@@ -109,8 +109,8 @@ def _are_copies(holders: list[nn.Module], module: nn.Module) -> bool:
 
     Attention, for one, has several children of one shape.
     """
-    children = {id(child) for child in module.values()}
-    return len(holders) == 1 or sum(id(holder) in children for holder in holders) == 1
+    children = set(map(id, module.values())).intersection(map(id, holders))
+    return len(holders) == 1 or len(children) == 1
 
 
 def _holds_a_matrix(module: nn.Module) -> bool:

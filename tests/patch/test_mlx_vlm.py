@@ -60,7 +60,7 @@ def test_its_adapters_match_stock_and_hold_half_as_much(path, bits, vlm, backwar
     if bits:
         nn.quantize(mlp, group_size=32, bits=bits)
     adapt(mlp, "abc", getattr(kind, "from_base", lambda base: kind(base, rank=4)))
-    expected, stock = results(mlp, tokens()), held_bytes(mlp, tokens(2, 512, DIMS))
+    expected, stock = results(mlp, tokens()), held_bytes(mlp, tokens(2, 128, DIMS))
     assert patch(mlp.a).projections == [""]
     for options, tiles in (({}, 1), ({"recompute": True, "tile_tokens": 6}, 2)):
         assert not patch(mlp, **options).smaller_gain
@@ -68,7 +68,7 @@ def test_its_adapters_match_stock_and_hold_half_as_much(path, bits, vlm, backwar
         assert_close(results(mlp, tokens()), expected, 1e-4)
         assert len(backwards) == tiles
     patch(mlp)
-    assert held_bytes(mlp, tokens(2, 512, DIMS)) < stock / 2
+    assert held_bytes(mlp, tokens(2, 128, DIMS)) < stock / 2
 
 
 @pytest.mark.parametrize("shape", [(5, 2), (2, 16, 2)], ids=["in order", "sorted"])

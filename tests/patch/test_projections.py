@@ -157,6 +157,13 @@ def test_eval_mode_exports_compiles_shapeless_and_differentiates(on_cpu, ours, t
     assert ours.count("eval_mlp") == 2  # nothing can be proved while compiling shapeless
 
 
+def test_exporting_in_training_mode_says_to_call_eval(tmp_path):
+    for module in (MLP(), Adapter(nn.Linear(DIMS, DIMS))):
+        patch(module)
+        with pytest.raises(ValueError, match=r"Call eval\(\)"):
+            mx.export_function(str(tmp_path / "f.mlxfn"), lambda x, m=module: m(x), tokens())
+
+
 class Adapter(nn.Module):
     """Low-rank adapters of a class that the package has never heard of."""
 
@@ -181,6 +188,21 @@ def needs_3d(x):
     return x
 
 
+class Stack(nn.Module):
+    """Several adapters of one matrix, each of which holds that matrix too, as in mflux."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.adapters = base, [Adapter(base), Adapter(base)]
+
+    def __call__(self, x):
+        update = mx.zeros_like(out := self.base(x))
+        for adapter in self.adapters:
+            for first, second in adapter.pairs:
+                update += x @ first @ second
+        return out + update
+
+
 def adapted_mlp(**options):
     mlp = MLP()
     for name in "abc":
@@ -201,6 +223,16 @@ def test_unknown_adapters_match_stock_inside_and_outside(shape, options, tiles, 
     assert not report.smaller_gain
     assert_close(results(model, tokens(*shape)), expected)
     assert (len(backwards), len(ours)) == (tiles, 1)
+
+
+def test_a_stack_of_adapters_is_one_projection(backwards):
+    model = nn.Sequential(MLP(), Stack(nn.Linear(DIMS, DIMS)))
+    model.layers[0].b = Stack(model.layers[0].b)
+    expected = results(model, tokens())
+    report = patch(model, recompute=True, tile_tokens=5)
+    assert (report.patched, report.projections) == (["layers.0"], ["layers.1"])
+    assert_close(results(model, tokens()), expected, allow_zeros=True)  # the base has three paths
+    assert len(backwards) == 2
 
 
 def test_our_own_layer_recomputes_unknown_adapters_once_patched(backwards):
@@ -229,7 +261,7 @@ def test_an_unknown_adapter_with_dropout_gets_the_gradient_of_its_own_masks():
 
 
 def test_unknown_adapters_hold_half_as_much_and_far_less_with_recompute():
-    mlp, x = adapted_mlp(), tokens(2, 512, DIMS)
+    mlp, x = adapted_mlp(), tokens(2, 128, DIMS)
     stock = held_bytes(mlp, x)
     patch(mlp)
     assert held_bytes(mlp, x) < stock / 2
