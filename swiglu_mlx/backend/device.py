@@ -36,4 +36,4 @@ def least_tile_elements() -> int:
 
     Metal keeps the buffers of its last ten command buffers alive, 0.4 to 1 GiB, whatever the tile.
     """
-    return 2**24 if gpu_backend() else 2**16
+    return 2**24 if gpu_backend() else 2**18
