@@ -13,7 +13,9 @@ import mlx.nn as nn
 from ..backend.calls import original_class, take_over
 from ..backend.trees import arrays_in, snapshot, with_arrays
 from ..core.linears import kind_of
+from ..proof.graph import are_the_same
 from ..proof.per_token import NotPerToken, prove_per_token
+from .compiled import outline
 from .patch_calls import call_matrix
 from .trunk import block_lists, find_trunk
 
@@ -89,13 +91,24 @@ class _Method(nn.Module):
         return getattr(self.owner, self.name)(hidden)
 
 
-def find_head(model: nn.Module, hidden: mx.array, tile: int) -> Head:
-    """All that ``model`` does with its trunk's result, ``hidden``, or ``NotPerToken``."""
+def without_blocks(model: nn.Module) -> nn.Module:
+    """A copy of ``model`` with None for each block, which is quick to copy again for each tile."""
     skeleton = snapshot(model)
-    trunk = find_trunk(skeleton)
-    for name in block_lists(trunk, skeleton.layers):  # the blocks are slow to copy for each tile
-        trunk[name] = [None] * len(trunk[name])
-    vars(trunk)["_hidden_states"] = None
+    if (trunk := find_trunk(skeleton)) is not None:
+        for name in block_lists(trunk, skeleton.layers):
+            trunk[name] = [None] * len(trunk[name])
+        vars(trunk)["_hidden_states"] = None
+    return skeleton
+
+
+def find_head(model: nn.Module, before: nn.Module, hidden: mx.array, tile: int) -> Head:
+    """All that ``model`` does with its trunk's result, ``hidden``, or ``NotPerToken``.
+
+    ``before`` is ``without_blocks(model)`` from before the call that gave ``hidden``.
+    """
+    skeleton = without_blocks(model)
+    same_arrays = are_the_same(arrays_in(before), arrays_in(skeleton))
+    unchanged = same_arrays and outline(before) == outline(skeleton)
 
     def skip_trunk(twin: Any, ids: mx.array, hidden: mx.array) -> tuple[nn.Module, tuple]:
         for module in twin.modules():
@@ -107,6 +120,8 @@ def find_head(model: nn.Module, hidden: mx.array, tile: int) -> Head:
     head = _prove_head(skeleton, skip_trunk, hidden, tile)
     if not arrays_in(head.weights):
         raise NotPerToken("it is inside the module that runs the blocks")
+    if not unchanged:
+        raise NotPerToken("the trunk changes state that the head could read")
     return head
 
 

@@ -10,7 +10,7 @@ import mlx.nn as nn
 from ..backend.trees import arrays_in
 from ..core.recompute import weighted_sum
 from ..proof.per_token import NotPerToken
-from .head import UNTILED, Head, find_head
+from .head import UNTILED, Head, find_head, without_blocks
 from .logprobs import (
     cross_entropy,
     fill_ignored,
@@ -82,10 +82,11 @@ def weighted_loss(
     ``targets`` and ``weights`` have the shape of ``ids``. Given ``positions``, indices into the
     flattened ``ids``, they have its shape, and the head runs only there.
     """
+    before = without_blocks(model)
     # These logits are never evaluated unless the head cannot be tiled.
     logits, trunk_results = run_recording(model, ids)
     _check_logits(model, logits, ids)
-    head, states = _split(model, trunk_results, logits)
+    head, states = _split(model, before, trunk_results, logits)
     rows = states.flatten(0, 1)
     if positions is not None:
         rows = mx.take(rows, positions.flatten(), axis=0)
@@ -115,12 +116,14 @@ def _tile_scale(weights: mx.array) -> mx.array:
     return TILE_WEIGHT / 2**exponent
 
 
-def _split(model: nn.Module, trunk_results: list[Any], logits: mx.array) -> tuple[Head, mx.array]:
+def _split(
+    model: nn.Module, before: nn.Module, trunk_results: list[Any], logits: mx.array
+) -> tuple[Head, mx.array]:
     """The model's head and its hidden states, or else ``UNTILED`` and the logits."""
     try:
         match trunk_results:
             case [mx.array() as hidden] if hidden.shape[:-1] == logits.shape[:-1]:
-                return find_head(model, hidden, least_tile_tokens()), hidden
+                return find_head(model, before, hidden, least_tile_tokens()), hidden
         raise NotPerToken("no submodule runs model.layers once and returns the hidden states")
     except NotPerToken as reason:
         warn_if_large(

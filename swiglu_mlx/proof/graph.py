@@ -55,6 +55,11 @@ def count_sources(*arrays: mx.array) -> int:
     return _drawing(*arrays).count("rank=source")
 
 
+def are_the_same(first: list[mx.array], second: list[mx.array]) -> bool:
+    """Whether these are the same arrays. Python's ``is`` misses an update in place."""
+    return _drawing(*first, *second) == _drawing(*first, *first)
+
+
 def names(nodes: Sequence[Node]) -> list[str]:
     return [node.name for node in nodes]
 

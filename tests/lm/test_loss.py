@@ -435,7 +435,8 @@ def test_a_model_updates_its_own_state_exactly_once(place):
             result = step(model, lambda *args: fn(*args)[0] + owner.penalty, batch(length=23))
         return (result, owner.mean), (owner.calls, owner.history, set(owner), set(vars(owner)))
 
-    with pytest.warns(match="not be safe to repeat") if place == "root" else nullcontext():
+    reason = {"root": "not be safe to repeat", "trunk": "changes state"}.get(place)
+    with pytest.warns(match=reason) if reason else nullcontext():
         arrays, rest = run(lm_loss)
     expected_arrays, expected_rest = run(default_loss)
     assert_close(arrays, expected_arrays, allow_zeros=True)
@@ -504,3 +505,26 @@ def test_a_model_that_returns_no_array_is_pointed_to_token_logprobs():
     model = Custom(lambda self, hidden, _: SimpleNamespace(logits=self.head(hidden)))
     with pytest.raises(TypeError, match=r"received SimpleNamespace.*token_logprobs"):
         lm_loss(model, *batch())
+
+
+@pytest.mark.parametrize("start", [lambda: 1.0, lambda: mx.array(1.0)], ids=["number", "array"])
+def test_a_head_sees_the_state_from_before_the_trunk_changed_it(start):
+    class CountingTrunk(Trunk):
+        def __call__(self, ids):
+            self.calls += 1
+            return super().__call__(ids)
+
+    class Model(Custom):
+        def __call__(self, ids):
+            gain = 1 * self.trunk.calls
+            return gain * self.head(self.trunk(ids))
+
+    def run(fn):
+        mx.random.seed(0)
+        model = Model()
+        model.trunk = CountingTrunk(VOCABULARY)
+        model.trunk.calls = start()
+        return fn(model, *batch(length=23))[0]
+
+    with pytest.warns(RuntimeWarning, match="changes state"):
+        assert_close(run(lm_loss), run(default_loss))
