@@ -69,7 +69,7 @@ COUNTS = {
 PEERS = {
     "mlx-lm": "mlx-lm",
     "mlx-lm-by-row": "mlx-lm at batch 1, accumulating",
-    "unsloth": "Unsloth's loss and checkpointing",
+    "unsloth": "Unsloth",
     "ours": "ours",
 }
 LAYER_TIMES = times() | {
