@@ -27,8 +27,8 @@ def amount(key: str, unit: str, who: str = SUBJECT) -> Column:
     return lambda cells, own: number(cells[who or own][key] / UNITS[unit])
 
 
-def ratio(key: str, over: str, under: str = SUBJECT) -> Column:
-    return lambda cells, own: f"{cells[over or own][key] / cells[under or own][key]:.2f}"
+def ratio(key: str, over: str, under: str = SUBJECT, places: int = 2) -> Column:
+    return lambda cells, own: f"{cells[over][key] / cells[under or own][key]:.{places}f}"
 
 
 def loss(pick: Callable[[Cell], float]) -> Column:
@@ -57,7 +57,7 @@ def peaks(unit: str, peer: str = "mlx-lm") -> dict[str, Column]:
 
 AGAINST_STOCK = peaks("GiB") | {
     "bytes moved: mlx-lm ÷ ours": ratio("moved", "mlx-lm", "ours"),
-    "FLOPs: mlx-lm ÷ ours": ratio("flops", "mlx-lm", "ours"),
+    "FLOPs: mlx-lm ÷ ours": ratio("flops", "mlx-lm", "ours", places=3),
     "launches: ours ÷ mlx-lm": ratio("launches", "ours", "mlx-lm"),
 }
 COUNTS = {
