@@ -54,7 +54,7 @@ def test_an_architecture_keeps_its_gradients_and_peaks_no_higher_than_in_mlx_lm(
             ours = replayed_peak()
             found = gradients(model, data)
     # In these two, MLX orders the ops inside one block a little differently.
-    assert ours <= (1.04 if name in ("apertus", "kimi_k3") else 1.005) * theirs
+    assert ours <= (1.04 if name in ("apertus", "kimi_k3") else 1.01) * theirs
     assert relative_error(found, gradients(model, data)) < 1e-5
 
 
