@@ -9,9 +9,10 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..backend.autodiff import is_floating
-from ..backend.calls import original_class
+from ..backend.calls import original_class, take_over
 from ..backend.randomness import can_replay, current_key, replaying
 from ..backend.trees import arrays_in, snapshot, with_arrays
+from ..layer import SwiGLU
 from ..proof.graph import trace
 
 TRIAL_SHAPE = (2, 12)
@@ -89,6 +90,8 @@ def constants_at(model: nn.Module, width: int) -> set[Any] | None:
     twin = snapshot(model).eval()
     for module in twin.modules():  # undo patch, as custom functions cannot be traced
         module.__class__ = original_class(module)
+        if isinstance(module, SwiGLU):
+            take_over(module, _projections_alone)
 
     def run(ids: mx.array, *arrays: mx.array) -> list[mx.array]:
         return [with_arrays(twin, arrays)(ids)]
@@ -108,3 +111,8 @@ def constants_at(model: nn.Module, width: int) -> set[Any] | None:
         if op.name != "Arange":
             found.update((op.name, value) for value in op.arguments if isinstance(value, float))
     return found
+
+
+def _projections_alone(_: Any, layer: SwiGLU, x: mx.array) -> mx.array:
+    """Stands in for the layer, whose gate takes another route to the same result on long rows."""
+    return layer.down_proj(layer.gate_proj(x) * layer.up_proj(x))

@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten, tree_map
 from mlx_lm.tuner.trainer import default_loss
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from swiglu_mlx import lm_value_and_grad, patch, unpatch
+from swiglu_mlx import SwiGLU, lm_value_and_grad, patch, unpatch
 from swiglu_mlx.cli.measure import peak_bytes, relative_error
 from swiglu_mlx.lm import compiled
 from swiglu_mlx.lm import step as step_module
@@ -280,6 +280,13 @@ def test_dynamic_scaling_is_trimmed_below_the_length_where_it_starts():
     step = lm_value_and_grad(model)
     assert_matches_stock(step, model, uneven_batch())
     assert step.positions_run < 4 * 96
+
+
+@pytest.mark.filterwarnings("ignore:lm_loss holds")
+def test_a_model_of_swiglu_layers_is_trimmed():
+    step = lm_value_and_grad(Bigram(SwiGLU(8, 64)))
+    step.loss(mx.zeros((2, 2049), mx.int32), [[1, 2048], [1, 9]])
+    assert step.positions_run == 2048 + 32
 
 
 def test_dropout_in_experts_is_not_taken_for_mixing():
