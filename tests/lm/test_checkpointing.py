@@ -16,15 +16,9 @@ from swiglu_mlx.cli.measure import held_bytes, peak_bytes, relative_error
 from swiglu_mlx.lm.checkpointing import checkpointing
 from tests.support import architectures, tiny_models
 from tests.support.compare import assert_close
+from tests.support.mlps import uncompiled as uncompiled
 
 pytestmark = pytest.mark.filterwarnings("error:.* is not checkpointed")
-
-
-@pytest.fixture(autouse=True)
-def uncompiled():
-    mx.disable_compile()
-    yield
-    mx.enable_compile()
 
 
 def gradients(model, data):

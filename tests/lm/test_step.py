@@ -16,16 +16,10 @@ from swiglu_mlx.lm import compiled
 from swiglu_mlx.lm import step as step_module
 from tests.support import architectures
 from tests.support.compare import assert_close
+from tests.support.mlps import uncompiled as uncompiled
 from tests.support.tiny_models import VOCABULARY, adapted, build, uneven_batch
 
 pytestmark = pytest.mark.filterwarnings("error:For .* lm_value_and_grad")
-
-
-@pytest.fixture(autouse=True)
-def uncompiled():
-    mx.disable_compile()
-    yield
-    mx.enable_compile()
 
 
 @pytest.fixture
