@@ -6,6 +6,8 @@ from typing import Any
 
 import mlx.nn as nn
 
+from .trees import snapshot
+
 # Called as handler(original_method, module, *args, **kwargs).
 Handler = Callable[..., Any]
 
@@ -42,6 +44,14 @@ def as_original(module: nn.Module) -> nn.Module:
     dict.update(twin, module)
     vars(twin).update(vars(module))
     return twin
+
+
+def original_copy(module: nn.Module) -> Any:
+    """A copy in which nothing is taken over, for tracing, which cannot see custom functions."""
+    copy = snapshot(module)
+    for part in copy.modules():
+        part.__class__ = original_class(part)
+    return copy
 
 
 @cache

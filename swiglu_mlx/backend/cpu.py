@@ -19,20 +19,26 @@ MIN_EVAL_TOKENS = 32  # fewer is decoding, where our Python would show
 MIN_FLOAT32_EVAL_TOKENS = 256
 MIN_PRODUCTS_TO_PACE = 2**28  # a few milliseconds, which hide its cost
 EMPTY_OPS = 30
+MIN_TILE_ELEMENTS = 2**18
+MIN_HEAD_TILE_TOKENS = 128
 MIN_SIZE_FOR_TABLE = 2**15
 STEPS_PER_UNIT = 128
 TABLE_SIZE = 256 * STEPS_PER_UNIT
 
-_exporting = ContextVar("exporting", default=False)
+_ordinary_ops_only = ContextVar("ordinary_ops_only", default=False)
 
 
 def is_current() -> bool:
     return device.gpu_backend() is None
 
 
-def plain_matmul_is_slow(x: mx.array) -> bool:
-    """Whether MLX would multiply ``x`` with its own loops. Only float32 reaches BLAS."""
-    return x.itemsize < 4 and is_current() and device.has_fast_blas()
+def expected_speedup(x: mx.array) -> int:
+    """Roughly how many times as fast as MLX's own our matmuls are. Only float32 reaches BLAS."""
+    return 16 if x.itemsize < 4 and is_current() and device.has_fast_blas() else 1
+
+
+def beats_plain_matmul(x: mx.array, weight: mx.array) -> bool:
+    return (x.itemsize < 4 or weight.dtype == mx.uint32) and blas_pays(x, weight)
 
 
 def blas_pays(x: mx.array, weight: mx.array) -> bool:
@@ -53,7 +59,7 @@ def table_pays(x: mx.array) -> bool:
 
 
 def eval_pays_for_a_proof(x: mx.array, weights: list[mx.array]) -> bool:
-    """Whether that gain outweighs a millisecond. With all in float32, only the gate gains."""
+    """Whether eval mode gains more than a proof costs. In float32, only the gate gains."""
     all_float32 = all(array.dtype == mx.float32 for array in (x, *weights))
     return not all_float32 or x.size >= MIN_FLOAT32_EVAL_TOKENS * x.shape[-1]
 
@@ -66,7 +72,7 @@ def widened(x: mx.array, weight: mx.array) -> mx.array:
 
 def dequantize_4_bits(weight: mx.array, scales: mx.array, biases: mx.array) -> mx.array:
     """Faster than ``mx.dequantize``, as it looks up both codes of a byte at once."""
-    if _exporting.get():  # a view cannot be compiled shapeless
+    if _ordinary_ops_only.get():  # a view cannot be compiled shapeless
         return mx.dequantize(weight, scales, biases, 8 * weight.size // scales.size, bits=4)
     byte = mx.arange(256)
     pairs = mx.stack([byte % 16, byte // 16], axis=1).astype(mx.float32).view(mx.uint64)
@@ -79,7 +85,7 @@ def sigmoid(x: mx.array) -> mx.array:
     """``mx.sigmoid``, several times as fast on a long float32 array."""
     if x.dtype != mx.float32 or not table_pays(x):
         return mx.sigmoid(x)
-    if not _exporting.get():
+    if not _ordinary_ops_only.get():
         return with_vjp(_sigmoid_by_table, _sigmoid_grad, x, plain=mx.sigmoid)
     return _with_sigmoids_derivatives(mx.stop_gradient(_sigmoid_by_table(x)), x)
 
@@ -131,7 +137,7 @@ def paced(product: mx.array, terms: int) -> mx.array:
     MLX's CPU back end allocates results some 50 ops ahead of computing them. That raises the peak,
     and overflows its 32 MB buffer cache into page faults that can take a third of a step.
     """
-    if product.size * terms < MIN_PRODUCTS_TO_PACE or _exporting.get() or not is_current():
+    if product.size * terms < MIN_PRODUCTS_TO_PACE or _ordinary_ops_only.get() or not is_current():
         return product
     source = mx.stop_gradient(product)
     views = [mx.broadcast_to(source, (n, *product.shape)) for n in range(1, EMPTY_OPS)]
@@ -141,8 +147,8 @@ def paced(product: mx.array, terms: int) -> mx.array:
 @contextmanager
 def exportable() -> Iterator[None]:
     """Inside, nothing here uses a custom function, which can be neither exported nor shapeless."""
-    token = _exporting.set(True)
+    token = _ordinary_ops_only.set(True)
     try:
         yield
     finally:
-        _exporting.reset(token)
+        _ordinary_ops_only.reset(token)

@@ -29,11 +29,3 @@ def describe_blas() -> str:
     if not has_fast_blas():
         return "reference (about 50x slower; to fix: sudo apt-get install libopenblas0-pthread)"
     return "OpenBLAS" if hasattr(ctypes.CDLL(None), "openblas_get_config") else "preloaded"
-
-
-def least_tile_elements() -> int:
-    """The size below which smaller temporaries save too little to pay for more tiles.
-
-    Metal keeps the buffers of its last ten command buffers alive, 0.4 to 1 GiB, whatever the tile.
-    """
-    return 2**24 if gpu_backend() else 2**18

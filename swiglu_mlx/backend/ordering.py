@@ -36,31 +36,35 @@ def other_gradients_first(x: mx.array, *groups: Arrays) -> tuple[mx.array, list[
     """The same arrays, but the gradient of ``x`` waits for those of each group of arrays.
 
     Weight gradients are outputs of the graph, so MLX would compute them last, and hold their
-    operands until then. Waiting for a gradient that nobody asked for would cost matmuls, and a
-    vjp is not told which are wanted. So in the backward pass ``offer`` makes a d_x that waits for
-    each group, ``notice`` runs only for the groups that are wanted, and ``choose`` runs last.
+    operands until then. But waiting for a gradient that nobody asked for would cost matmuls, and a
+    vjp is not told which are wanted. So the arrays pass through three identity functions, whose
+    vjps run in the order given here.
     """
     wanted: set[int] = set()
 
     def offer(grads: list[Arrays]) -> list[Arrays]:
+        """1. Pass d_x on as it is, and once more for each group, delayed until that group."""
         [d_x, *_], *d_groups = grads
         return [[d_x, *(delayed_until(d_x, *d_group) for d_group in d_groups)], *d_groups]
 
     def notice(group: int, d_group: Arrays) -> Arrays:
+        """2. MLX runs this only for a group that is being differentiated."""
         wanted.add(group)
         return d_group
 
     def choose(offers: Arrays) -> Arrays:
+        """3. Take the d_x that waits for just those groups."""
         at_once, *waiting = offers
-        chosen = [waiting[group] for group in sorted(wanted)] or [at_once]
-        return [delayed_until(*chosen), *waiting]  # only the first input has a gradient
+        d_x, *others = [waiting[group] for group in sorted(wanted)] or [at_once]
+        return [delayed_until(d_x, *others), *waiting]
 
-    slots = _identity_with_vjp(on_this_stream(choose))([x] + [mx.stop_gradient(x)] * len(groups))
+    x_for_each_offer = [x] + [mx.stop_gradient(x)] * len(groups)  # only the first has a gradient
+    offers = _identity_with_vjp(on_this_stream(choose))(x_for_each_offer)
     noticed: list[Arrays] = [
         _identity_with_vjp(partial(notice, number))(group) if group else []
         for number, group in enumerate(groups)
     ]
-    [x, *_], *noticed = _identity_with_vjp(on_this_stream(offer))([slots, *noticed])
+    [x, *_], *noticed = _identity_with_vjp(on_this_stream(offer))([offers, *noticed])
     return x, noticed
 
 

@@ -23,10 +23,6 @@ def dropout_keep(dropout: nn.Dropout) -> Any:
     return getattr(dropout, "_p_1", None) if dropout.training else 1
 
 
-def is_training(module: nn.Module) -> bool:
-    return module.training
-
-
 def set_training(module: nn.Module, training: bool) -> None:
     """Set one module's mode. ``train()`` does more: it makes a QQLinear dequantize its weight."""
     module._training = training

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from copy import copy
+from itertools import compress
 from typing import Any
 
 import mlx.core as mx
@@ -39,6 +40,10 @@ def trainable_flags(tree: Any) -> list[bool]:
     flags: list[bool] = []
     map_arrays(lambda _, trainable: flags.append(trainable), tree)
     return flags
+
+
+def trainable_arrays(tree: Any) -> list[mx.array]:
+    return list(compress(arrays_in(tree), trainable_flags(tree)))
 
 
 def snapshot(tree: Any) -> Any:

@@ -31,8 +31,12 @@ def peak_bytes(step: Callable[[], Any], drained: bool = False) -> int:
 def held_bytes(step: Callable[[], tuple[Any, Any]]) -> int:
     """The memory that the forward pass of ``loss, grads = step()`` leaves for the backward pass."""
     before = _settled_bytes()
-    loss, _grads = step()  # while they wait, so does all that they need
-    mx.eval(loss)
+    with ExitStack() as undo:
+        # A buffer from MLX's cache may be larger than its array.
+        undo.callback(mx.set_cache_limit, mx.set_cache_limit(0))
+        mx.clear_cache()
+        loss, _grads = step()  # while they wait, so does all that they need
+        mx.eval(loss)
     return _settled_bytes() - before
 
 

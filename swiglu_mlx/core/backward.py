@@ -12,8 +12,8 @@
 Autodiff would also hold h, act(gate) and the activation's own steps. All of those follow from gate
 and up, element by element, so the pass that gives d_gate and d_up computes h again.
 
-The MLP is ``gate_and_multiply(down, multiply(gate_proj, x), multiply(up_proj, x))``, and autodiff
-adds the two terms of d_x. For a projection with the matrix W (projections.py has the other kinds):
+The MLP is ``multiply`` for gate and for up, and then ``gate_and_multiply``. Autodiff adds the two
+terms of d_x. For a projection with the matrix W (projections.py has the other kinds):
 
     forward(x)          = x @ W.T
     input_grad(d_y)     = d_y @ W
@@ -40,7 +40,7 @@ def multiply(projection: Projection, x: mx.array) -> Products:
         return projection.forward(x)
 
     def backward(projection: Projection, x: mx.array, d_y: Products) -> tuple[Any, ...]:
-        projection, x = _as_held((projection, x), d_y)
+        projection, x = _hidden_from_compile((projection, x), d_y)
         d_x = projection.input_grad(d_y).astype(x.dtype)
         d_weights = projection.param_grads(x, d_y)
         return d_weights, d_x
@@ -58,7 +58,7 @@ def gate_and_multiply(
         return down.forward(h)
 
     def backward(down: Projection, gate: mx.array, up: mx.array, d_out: Products) -> Any:
-        down, gate, up = _as_held((down, gate, up), d_out)
+        down, gate, up = _hidden_from_compile((down, gate, up), d_out)
         d_h = down.input_grad(d_out).astype(gate.dtype)
         h, d_gate, d_up = gate_backward(activation, gate, up, d_h)
         d_weights = down.param_grads(h, d_out)
@@ -67,7 +67,7 @@ def gate_and_multiply(
     return with_vjp(forward, backward, down, gate, up)
 
 
-def _as_held(inputs: Any, d_outputs: Products) -> Any:
+def _hidden_from_compile(inputs: Any, d_outputs: Products) -> Any:
     """The same inputs. Without this, ``mx.compile`` would notice what we compute from them again,
     such as h, and hold the forward pass's result instead."""
     return delayed_until(inputs, arrays_in(d_outputs)[0])

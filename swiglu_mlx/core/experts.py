@@ -11,11 +11,11 @@ from ..settings import Settings
 from .backward import multiply
 from .linears import as_projection
 from .mlp import (
-    Branch,
     Layers,
+    Started,
     eval_projection,
     gate_and_down,
-    in_mode,
+    maybe_recomputed,
     split_if_fused,
     start_projection,
 )
@@ -30,7 +30,9 @@ def gated_experts(layers: Layers, x: mx.array, indices: mx.array, settings: Sett
         branches = _gather_and_start(layers[:-1][::-1], x, tokens, experts)
         return gate_and_down(ACTIVATIONS[settings.activation], branches[::-1], layers[-1], experts)
 
-    return in_mode(settings, partial(_sorted_by_expert, mlp), layers, *_aligned(x, indices))
+    return maybe_recomputed(
+        settings, partial(_sorted_by_expert, mlp), layers, *_aligned(x, indices)
+    )
 
 
 def eval_experts(layers: Layers, x: mx.array, indices: mx.array, activation: str) -> mx.array:
@@ -65,7 +67,7 @@ def _sorted_by_expert(
 
 def _gather_and_start(
     layers: Layers, x: mx.array, tokens: mx.array, experts: mx.array
-) -> list[Branch]:
+) -> list[Started]:
     """The gate and up branches on ``x[tokens]``, which has k rows for each token."""
     projections = [as_projection(layer, x.dtype, experts) for layer in layers]
     if not all(projections):
@@ -76,7 +78,7 @@ def _gather_and_start(
         rows = x[tokens]
         return [multiply(each, rows) for each in matmuls]
 
-    matmuls = [projection.matmuls() for projection in projections if projection]
+    matmuls = [projection.without_finish() for projection in projections if projection]
     # The backward pass gathers the rows again, rather than hold them.
     products = recomputed(gather_and_multiply, (matmuls, x, tokens))
-    return list(zip(projections, products, strict=True))
+    return list(map(Started, projections, products))

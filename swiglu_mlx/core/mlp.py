@@ -5,8 +5,8 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from itertools import compress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -14,7 +14,7 @@ from ..backend import cpu
 from ..backend.exporting import refuse_export
 from ..backend.matmul import as_rows
 from ..backend.ordering import other_gradients_first
-from ..backend.trees import arrays_in, trainable_flags, with_trainable_arrays
+from ..backend.trees import trainable_arrays, with_trainable_arrays
 from ..gate import ACTIVATIONS, Activation, exportable_gate, gate_forward, matched
 from ..settings import Settings
 from .backward import gate_and_multiply, multiply
@@ -23,16 +23,24 @@ from .projections import DoRA, Products, Projection
 from .recompute import MIN_TILE_TOKENS, default_tile, recomputed
 
 Layers = Sequence[Any]
-# A projection with its products; or None with the output of a module that had to be called.
-Branch = tuple[Projection | None, Products]
 
-# An input with fewer elements has a megabyte or two to save, at a fixed cost that would show.
+# Below this many elements in the input, Python's overhead outweighs the memory saved.
 SMALL_INPUT = 2**16
+
+
+class Started(NamedTuple):
+    """A projection whose matmuls have run."""
+
+    projection: Projection | None  # None if its module had to be called
+    products: Products  # then that module's output
+
+    def output(self) -> mx.array:
+        return self.projection.finish(self.products) if self.projection else self.products
 
 
 def lean_pays(x: mx.array, recompute: bool = False) -> bool:
     """Whether to train on ``x`` with the lean backward pass, rather than with plain autodiff."""
-    return recompute or x.size * (16 if cpu.plain_matmul_is_slow(x) else 1) >= SMALL_INPUT
+    return recompute or x.size * cpu.expected_speedup(x) >= SMALL_INPUT
 
 
 def gated_mlp(layers: Layers, x: mx.array, settings: Settings, up_first: bool = False) -> mx.array:
@@ -42,7 +50,7 @@ def gated_mlp(layers: Layers, x: mx.array, settings: Settings, up_first: bool = 
         branches = [start_projection(layer, x) for layer in layers[:-1]]
         return gate_and_down(ACTIVATIONS[settings.activation], branches, layers[-1], None, up_first)
 
-    return in_mode(settings, whole_mlp, layers, x)
+    return maybe_recomputed(settings, whole_mlp, layers, x)
 
 
 def eval_mlp(layers: Layers, x: mx.array, activation: str, up_first: bool = False) -> mx.array:
@@ -54,20 +62,27 @@ def eval_mlp(layers: Layers, x: mx.array, activation: str, up_first: bool = Fals
 
 def lean_linear(module: Any, x: mx.array) -> mx.array | None:
     """One projection outside an MLP, in its own mode. None if there is nothing to gain."""
-    if not (isinstance(x, mx.array) and x.dtype in (mx.float32, mx.bfloat16, mx.float16)):
-        return None
-    if not (lean_pays(x) if module.training else cpu.eval_pays(x)):
-        return None
-    kind = kind_of(module)
-    if kind is None or (kind == "dense" and not cpu.plain_matmul_is_slow(x)):
-        return None
-    if kind == "quantized" and not cpu.blas_pays(x, module["weight"]):
+    if not _gains(module, x):
         return None
     if not module.training:
-        return None if kind == "repeatable" else eval_projection(module, x)
+        return eval_projection(module, x)
     refuse_export()
     x, [module] = _weight_gradients_first(x, [module])
-    return _output(start_projection(module, x))
+    return start_projection(module, x).output()
+
+
+def _gains(module: Any, x: Any) -> bool:
+    if not (isinstance(x, mx.array) and x.dtype in (mx.float32, mx.bfloat16, mx.float16)):
+        return False
+    if not (lean_pays(x) if module.training else cpu.eval_pays(x)):
+        return False
+    match kind_of(module):
+        case "dense" | "quantized":  # autodiff holds only x for these too
+            return cpu.beats_plain_matmul(x, module["weight"])
+        case "repeatable":
+            return module.training
+        case kind:
+            return kind is not None
 
 
 def eval_projection(layer: Any, x: mx.array, experts: mx.array | None = None) -> mx.array:
@@ -79,71 +94,76 @@ def eval_projection(layer: Any, x: mx.array, experts: mx.array | None = None) ->
         return projection.finish(projection.forward(x))
 
 
-def in_mode(
+def maybe_recomputed(
     settings: Settings,
     mlp: Callable[..., mx.array],
     layers: Layers,
     x: mx.array,
-    *choices: mx.array,
+    *expert_indices: mx.array,
 ) -> mx.array:
-    """Return ``mlp(layers, x, *choices)``, recomputed in tiles if ``settings`` asks for that.
+    """``mlp(layers, x, *expert_indices)``, recomputed in tiles if ``settings`` asks for that.
 
-    ``choices`` is empty, or the experts that each token goes to, of shape (..., k).
+    ``expert_indices`` is empty, or one array of each token's experts, (..., k).
     """
     refuse_export()
     x, layers = _weight_gradients_first(x, layers)
     if not settings.recompute:
-        return mlp(layers, x, *choices)
+        return mlp(layers, x, *expert_indices)
     if unknown := [type(layer).__name__ for layer in layers if kind_of(layer) is None]:
         message = f"recompute=True is ignored: a {unknown[0]} may not be safe to run twice."
         warnings.warn(message, stacklevel=2)
-        return mlp(layers, x, *choices)
-    tokens = [as_rows(array) for array in (x, *choices)]
+        return mlp(layers, x, *expert_indices)
+    tokens = [as_rows(array) for array in (x, *expert_indices)]
     tile = settings.tile_tokens or _default_tile(layers, *tokens)
     out = recomputed(mlp, layers, *tokens, tile=tile)
     return out.reshape(*x.shape[:-1], *out.shape[1:])
 
 
-def start_projection(layer: Any, x: mx.array, experts: mx.array | None = None) -> Branch:
+def start_projection(layer: Any, x: mx.array, experts: mx.array | None = None) -> Started:
     """Run the matmuls of ``layer`` that read ``x``."""
     if projection := as_projection(layer, x.dtype, experts):
-        return projection, multiply(projection.matmuls(), x)
+        return Started(projection, multiply(projection.without_finish(), x))
     if kind_of(layer) is None:
-        return None, _call(layer, x, experts)
-    return None, recomputed(lambda args: _call(*args), (layer, x, experts))
+        return Started(None, _call(layer, x, experts))
+    return Started(None, recomputed(lambda args: _call(*args), (layer, x, experts)))
 
 
 def gate_and_down(
     activation: Activation,
-    branches: list[Branch],
-    layer: Any,
+    branches: list[Started],
+    down_layer: Any,
     experts: mx.array | None,
     up_first: bool = False,
 ) -> mx.array:
-    """The MLP from its gate and up ``branches`` onwards. ``layer`` is the down projection."""
-
-    def gate_and_up(branches: list[Branch]) -> list[mx.array]:
-        return matched(*split_if_fused(list(map(_output, branches)), up_first))
-
-    def through_down(inputs: tuple[list[Branch], Any, mx.array | None]) -> Products:
-        branches, target, experts = inputs
-        gate, up = gate_and_up(branches)
-        if down is None:
-            return _call(target, gate_forward(activation, gate, up), experts)
-        return gate_and_multiply(activation, target, gate, up)
-
-    down = as_projection(layer, gate_and_up(branches)[0].dtype, experts)
-    inputs = branches, down.matmuls() if down else layer, experts
-    # Autodiff would also hold DoRA's results after its gain, or the h of a module that is called.
-    holds_more = down is None or any(isinstance(projection, DoRA) for projection, _ in branches)
-    if holds_more and kind_of(layer) is not None:
-        return _output((down, recomputed(through_down, inputs)))
-    return _output((down, through_down(inputs)))
+    """The MLP from its gate and up ``branches`` onwards."""
+    gate, up = _gate_and_up(branches, up_first)
+    down = as_projection(down_layer, gate.dtype, experts)
+    if down is None:
+        if kind_of(down_layer) is None:
+            return _call(down_layer, gate_forward(activation, gate, up), experts)
+        # Autodiff would hold h for the module, so compute it again.
+        inputs = branches, down_layer, experts
+        return recomputed(partial(_gate_and_call, activation, up_first), inputs)
+    if any(isinstance(branch.projection, DoRA) for branch in branches):
+        # Autodiff would hold gate and up both before and after DoRA's gain, so apply it again.
+        again = partial(_gate_and_multiply, activation, up_first)
+        return down.finish(recomputed(again, (branches, down.without_finish())))
+    return down.finish(gate_and_multiply(activation, down.without_finish(), gate, up))
 
 
-def _output(branch: Branch) -> mx.array:
-    projection, products = branch
-    return projection.finish(products) if projection else products
+def _gate_and_call(activation: Activation, up_first: bool, inputs: Any) -> mx.array:
+    branches, down_layer, experts = inputs
+    h = gate_forward(activation, *_gate_and_up(branches, up_first))
+    return _call(down_layer, h, experts)
+
+
+def _gate_and_multiply(activation: Activation, up_first: bool, inputs: Any) -> Products:
+    branches, down = inputs
+    return gate_and_multiply(activation, down, *_gate_and_up(branches, up_first))
+
+
+def _gate_and_up(branches: list[Started], up_first: bool) -> list[mx.array]:
+    return matched(*split_if_fused([branch.output() for branch in branches], up_first))
 
 
 def split_if_fused(outputs: list[mx.array], up_first: bool = False) -> list[mx.array]:
@@ -161,7 +181,7 @@ def _call(layer: Any, x: mx.array, experts: mx.array | None = None) -> mx.array:
 def _weight_gradients_first(x: mx.array, layers: Layers) -> tuple[mx.array, Layers]:
     """``x``, and copies of the known layers, such that d_x waits for their weights' gradients."""
     known = [layer if kind_of(layer) else None for layer in layers]
-    weights = list(compress(arrays_in(known), trainable_flags(known)))
+    weights = trainable_arrays(known)
     if not weights:
         return x, layers
     x, [weights] = other_gradients_first(x, weights)
@@ -169,9 +189,9 @@ def _weight_gradients_first(x: mx.array, layers: Layers) -> tuple[mx.array, Laye
     return x, [layer if copy is None else copy for layer, copy in zip(layers, copies, strict=True)]
 
 
-def _default_tile(layers: Layers, x: mx.array, choices: mx.array | None = None) -> int:
+def _default_tile(layers: Layers, x: mx.array, expert_indices: mx.array | None = None) -> int:
     *experts, _, hidden = logical_shape(layers[-1])
-    if choices is None:
+    if expert_indices is None:
         return default_tile(len(x), hidden, layers)
-    k = choices.shape[-1]
+    k = expert_indices.shape[-1]
     return default_tile(len(x), k * hidden, layers, least=MIN_TILE_TOKENS * experts[0] // k)

@@ -7,7 +7,7 @@ and its gradient is a record of the same kind. Its methods are:
     input_grad(d_y)        the gradient of x, given those of the products
     param_grads(x, d_y)    the gradients of its own arrays, given the same
     finish(products)       the output, in ordinary ops that are left to autodiff
-    matmuls()              itself, without the arrays that only finish reads
+    without_finish()       a copy with None for the arrays that only finish reads
 """
 
 from typing import Any, NamedTuple, Self
@@ -53,7 +53,7 @@ class Dense(NamedTuple):
     def finish(self, y: mx.array) -> mx.array:
         return y.astype(self.dtype)
 
-    def matmuls(self) -> Self:
+    def without_finish(self) -> Self:
         return self
 
 
@@ -95,7 +95,7 @@ class Quantized(NamedTuple):
     def finish(self, y: mx.array) -> mx.array:
         return y.astype(self.dtype)
 
-    def matmuls(self) -> Self:
+    def without_finish(self) -> Self:
         return self
 
     def _multiply(self, x: mx.array, transpose: bool) -> mx.array:
@@ -138,7 +138,7 @@ class LoRA(NamedTuple):
         base, low = products
         return self.base.finish(add_update(base, low, self.b, self.scale, self.a.experts))
 
-    def matmuls(self) -> Self:
+    def without_finish(self) -> Self:
         return self._replace(b=None)
 
     def _dropped(self, x: mx.array) -> mx.array:
@@ -154,7 +154,7 @@ class DoRA(NamedTuple):
 
     def forward(self, x: mx.array) -> Products:
         base, low = self.lora.forward(x)
-        return self.lora.base.finish(base), low  # rounded, as the gain's gradient holds it
+        return self.lora.base.finish(base), low  # cast now, to be held in the narrow dtype
 
     def input_grad(self, d_products: Products) -> mx.array:
         return self.lora.input_grad(d_products)
@@ -167,8 +167,8 @@ class DoRA(NamedTuple):
         y = (self.gain * y).astype(y.dtype)
         return y if self.bias is None else y + self.bias
 
-    def matmuls(self) -> Self:
-        return self._replace(lora=self.lora.matmuls(), gain=None, bias=None)
+    def without_finish(self) -> Self:
+        return self._replace(lora=self.lora.without_finish(), gain=None, bias=None)
 
 
 Projection = Dense | Quantized | LoRA | DoRA

@@ -6,22 +6,24 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..backend import device
+from ..backend import cpu
 from ..backend.autodiff import Arrays, is_floating, vjp_of_floats, with_vjp
 from ..backend.matmul import at_least_float32
 from ..backend.ordering import delayed_until
 from ..backend.randomness import can_replay, current_key, replaying
 from ..backend.trees import (
     arrays_in,
-    map_arrays,
     snapshot,
     structure_of,
+    trainable_arrays,
     trainable_flags,
     with_arrays,
 )
 
 MIN_TILE_TOKENS = 512  # fewer rows leave a GPU's matmuls waiting for their weights
 TILE_STEP = 64  # a GPU's matmuls work in blocks of this many rows
+# Metal keeps up to 1 GiB of buffers in flight whatever the tile, so smaller ones save little.
+MIN_TILE_ELEMENTS = 2**24
 MAX_TILES = 128  # each adds to the graph, which takes time to build
 
 
@@ -31,8 +33,9 @@ def default_tile(tokens: int, width: int, shared: Any, least: int = MIN_TILE_TOK
     Tiling adds a float32 sum for each trainable weight in ``shared``, so a tile whose temporaries
     are smaller than those weights saves nothing. Inputs under two tiles are left whole.
     """
-    trained = sum(array.size for array in compress(arrays_in(shared), trainable_flags(shared)))
-    least = max(least, max(trained, device.least_tile_elements()) // width)
+    trained = sum(array.size for array in trainable_arrays(shared))
+    elements = cpu.MIN_TILE_ELEMENTS if cpu.is_current() else MIN_TILE_ELEMENTS
+    least = max(least, max(trained, elements) // width)
     tiles = min(max(1, tokens // least), MAX_TILES)
     return TILE_STEP * max(1, -(-tokens // (tiles * TILE_STEP)))
 
@@ -53,20 +56,19 @@ def recomputed(
     """
     if not can_replay():
         return fn(shared, *tokens)
-    tiles = _Tiles(fn, shared, tokens, tile)
+    tiles = Tiles(fn, shared, tokens, tile)
     inputs = snapshot((list(tokens), arrays_in(shared), current_key()))
     result = tiles.forward(shared, list(tokens))
     outputs = arrays_in(result)
 
     def run_again(tokens: Arrays, params: Arrays, key: mx.array) -> Arrays:
-        with replaying(key):
-            return _floats_in(tiles.forward(with_arrays(tiles.structure, params), tokens))
+        return _floats_in(tiles.replay(tokens, params, key))
 
     def backward(tokens: Arrays, params: Arrays, key: mx.array, d_outputs: Arrays) -> Any:
         _, d_tokens, d_params = tiles.vjp(tokens, params, key, d_outputs)
         return d_tokens, d_params, mx.zeros_like(key)
 
-    # The functions above outlive this call, so they must not keep the first run's arrays.
+    # The forward pass has run. Hand its result over once and let go, as MLX keeps these functions.
     first_run = [_floats_in(outputs)]
     floats = iter(with_vjp(lambda *_: first_run.pop(), backward, *inputs, plain=run_again))
     return with_arrays(
@@ -74,48 +76,7 @@ def recomputed(
     )
 
 
-def weighted_sum(
-    fn: Callable[..., mx.array], shared: Any, *tokens: mx.array, weights: mx.array, tile: int
-) -> mx.array:
-    """Return ``sum(weights * fn(shared, *tokens))``, for an ``fn`` with one number per token.
-
-    The arguments are those of ``recomputed``; ``weights`` gets no gradient. A sum's gradient is
-    known up to a factor, so each tile's is taken at once, and nothing runs twice. The factor
-    comes too late to save a float16 gradient from underflow.
-    """
-    if not can_replay():
-        return (weights * fn(shared, *tokens)).sum()
-
-    def values_first(*args: Any) -> mx.array:
-        # Tiles wait for each other's gradients only. Values left for last would hold their inputs.
-        return with_vjp(
-            lambda values: values, lambda values, d: delayed_until(d, values), fn(*args)
-        )
-
-    tiles = _Tiles(values_first, shared, tokens, tile)
-    inputs, key = (list(tokens), arrays_in(shared)), current_key()
-    [values], d_tokens, d_params = tiles.vjp(*inputs, key, [weights])
-    # A frozen weight's gradient is never computed, so keeping it would keep every tile's arrays.
-    d_trained = {i: grad for i, grad in enumerate(d_params) if tiles.trainable[i]}
-    fn(snapshot(shared), *(array[:1] for array in tokens))  # never computed: moves the generator on
-
-    def backward(total: mx.array, weights: mx.array, inputs: Any, factor: mx.array) -> Any:
-        tokens, params = inputs
-        _, _, d_again = tiles.vjp(tokens, params, key, [weights])  # computed only if someone asks
-        grads = d_tokens, [d_trained.get(i, grad) for i, grad in enumerate(d_again)]
-        scaled = map_arrays(lambda grad, _: (factor * grad).astype(grad.dtype), grads)
-        return mx.zeros_like(total), mx.zeros_like(weights), scaled
-
-    def plain(_: mx.array, weights: mx.array, inputs: tuple[Arrays, Arrays]) -> mx.array:
-        tokens, params = inputs
-        with replaying(key):
-            return (weights * tiles.forward(with_arrays(tiles.structure, params), tokens)).sum()
-
-    total = mx.stop_gradient((weights * values).sum())
-    return with_vjp(lambda total, *_: total, backward, total, weights, inputs, plain=plain)
-
-
-class _Tiles:
+class Tiles:
     """``fn`` over slices of rows. Each waits for the last, or MLX would hold them all at once."""
 
     def __init__(
@@ -139,32 +100,37 @@ class _Tiles:
                 outputs.append(arrays_in(self.fn(shared, delayed_until(x, *outputs[-1]), *rest)))
         return with_arrays(result, _joined(outputs))
 
+    def replay(self, tokens: Arrays, params: Arrays, key: mx.array) -> Any:
+        """``forward`` again, with ``params`` as the shared arrays and the generator at ``key``."""
+        with replaying(key):
+            return self.forward(with_arrays(self.structure, params), tokens)
+
     def vjp(
         self, tokens: Arrays, params: Arrays, key: mx.array, d_outputs: Arrays
     ) -> tuple[Arrays, Arrays, Arrays]:
         """The floating outputs, and the gradients of ``tokens`` and of ``params``."""
-        count = len(tokens)
+        layout = structure_of((key, tokens, params))
 
         def run_tile(arrays: Arrays) -> Arrays:
-            key, *tile_and_params = arrays
-            shared = with_arrays(self.structure, tile_and_params[count:])
+            key, tokens, params = with_arrays(layout, arrays)
             with replaying(key):
-                return _floats_in(self.fn(shared, *tile_and_params[:count]))
+                return _floats_in(self.fn(with_arrays(self.structure, params), *tokens))
 
         # The second run waits for its turn, and mx.compile cannot merge it with the first.
-        keys, params = delayed_until((key, params), *d_outputs)
+        key, params = delayed_until((key, params), *d_outputs)
         outputs, d_tokens = [], []
         totals: Arrays = []
-        last_results: Arrays = []
-        for rows, tile_key in zip(self.slices, self._keys(keys), strict=True):
-            d_tile = self._rows(d_outputs, rows)
-            tile = delayed_until(self._rows(tokens, rows), *d_tile, *last_results)
-            output, (_, *grads) = vjp_of_floats(run_tile, [tile_key, *tile, *params], d_tile)
+        wait_for: Arrays = []
+        for rows, tile_key in zip(self.slices, self._keys(key), strict=True):
+            d_output = self._rows(d_outputs, rows)
+            inputs = delayed_until(self._rows(tokens, rows), *d_output, *wait_for)
+            output, grads = vjp_of_floats(run_tile, [tile_key, *inputs, *params], d_output)
+            _, d_inputs, d_params = with_arrays(layout, grads)
             outputs.append(output)
-            d_tokens.append(grads[:count])
-            totals = list(map(_add_wide, totals, grads[count:])) if totals else grads[count:]
+            d_tokens.append(d_inputs)
+            totals = list(map(add_wide, totals, d_params)) if totals else d_params
             # Waiting for a frozen weight's gradient would compute it.
-            last_results = grads[:count] + list(compress(totals, self.trainable))
+            wait_for = d_inputs + list(compress(totals, self.trainable))
         d_params = [total.astype(param.dtype) for total, param in zip(totals, params, strict=True)]
         return _joined(outputs), _joined(d_tokens), d_params
 
@@ -174,6 +140,7 @@ class _Tiles:
     def _keys(self, key: mx.array) -> Arrays:
         """The state of the generator for each tile: ``key`` itself, then keys unrelated to it."""
         others = len(self.slices) - 1
+        # The generator itself splits key, so split its complement.
         return [key, *mx.random.split(~key, others)] if others else [key]
 
 
@@ -181,7 +148,8 @@ def _floats_in(tree: Any) -> Arrays:
     return list(filter(is_floating, arrays_in(tree)))
 
 
-def _add_wide(total: mx.array, term: mx.array) -> mx.array:
+def add_wide(total: mx.array, term: mx.array) -> mx.array:
+    """One step of a sum that half precision would stall."""
     return at_least_float32(total) + term
 
 

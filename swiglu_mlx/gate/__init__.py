@@ -49,7 +49,7 @@ def exportable_gate(activation: Activation, gate: mx.array, up: mx.array) -> mx.
 
 
 @cache
-def _compiled_ops(activation: Activation, _route: bool) -> Callable[..., mx.array]:
+def _compiled_ops(activation: Activation, _uses_table: bool) -> Callable[..., mx.array]:
     """A shapeless function keeps the route of its first call, so each route has its own."""
 
     def hidden(gate: mx.array, up: mx.array) -> mx.array:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..backend.calls import original_class, take_over
+from ..backend.calls import original_copy, take_over
 from ..backend.trees import arrays_in, snapshot, with_arrays
 from ..core.linears import kind_of
 from ..proof.graph import are_the_same
@@ -24,22 +24,21 @@ Prepare = Callable[[Any, mx.array, mx.array], tuple[nn.Module, tuple]]
 
 
 class Head(NamedTuple):
-    """``logits(weights, rows)`` maps hidden states, (tokens, width), to (tokens, vocabulary)."""
+    """``logits(params, rows)`` maps hidden states, (tokens, width), to (tokens, vocabulary)."""
 
     logits: Callable[[Any, mx.array], mx.array]
-    weights: Any  # the module, holding only the arrays that the head reads
+    params: Any  # the module, holding only the arrays that the head reads
 
 
 UNTILED = Head(lambda _, logits: logits, None)  # for rows that are logits already
 
 
-def _prove_head(skeleton: nn.Module, prepare: Prepare, hidden: mx.array, tile: int) -> Head:
-    """The head that ``prepare`` makes of ``skeleton``, a copy that this may change.
+def _prove_head(module: nn.Module, prepare: Prepare, hidden: mx.array, tile: int) -> Head:
+    """The head that ``prepare`` makes of a copy of ``module``.
 
     Raises ``NotPerToken`` unless it is the same on tiles of ``hidden``, (batch, length, width).
     """
-    for module in skeleton.modules():  # undo patch, as custom functions cannot be traced
-        module.__class__ = original_class(module)
+    skeleton = original_copy(module)
     arrays = arrays_in(skeleton)
 
     def bind(arrays: list[mx.array], ids: mx.array, hidden: mx.array) -> tuple[nn.Module, tuple]:
@@ -47,8 +46,8 @@ def _prove_head(skeleton: nn.Module, prepare: Prepare, hidden: mx.array, tile: i
 
     is_read = prove_per_token(bind, arrays, hidden, tile)
 
-    def logits(weights: Any, rows: mx.array) -> mx.array:
-        given = iter(arrays_in(weights))
+    def logits(params: Any, rows: mx.array) -> mx.array:
+        given = iter(arrays_in(params))
         merged = [next(given) if read else old for old, read in zip(arrays, is_read, strict=True)]
         module, args = bind(merged, mx.zeros((1, len(rows)), mx.int32), rows[None])
         _make_linears_lean(module)
@@ -70,7 +69,7 @@ def as_head(function: Any, hidden: mx.array, tile: int) -> Head:
     module = function if isinstance(function, nn.Module) else _Method(function)
     if hidden.ndim != 3:
         hidden = hidden.reshape(1, -1, hidden.shape[-1])
-    return _prove_head(snapshot(module), lambda twin, _, rows: (twin, (rows,)), hidden, tile)
+    return _prove_head(module, lambda twin, _, rows: (twin, (rows,)), hidden, tile)
 
 
 class _Method(nn.Module):
@@ -118,7 +117,7 @@ def find_head(model: nn.Module, before: nn.Module, hidden: mx.array, tile: int) 
         return twin, (ids,)
 
     head = _prove_head(skeleton, skip_trunk, hidden, tile)
-    if not arrays_in(head.weights):
+    if not arrays_in(head.params):
         raise NotPerToken("it is inside the module that runs the blocks")
     if not unchanged:
         raise NotPerToken("the trunk changes state that the head could read")

@@ -7,17 +7,17 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..backend import device
+from ..backend import cpu, device
 from ..backend.autodiff import is_floating, vjp_of_floats, with_vjp
-from ..backend.trees import arrays_in
+from ..backend.trees import trainable_arrays
 from ..core.recompute import default_tile, recomputed
 from ..proof.per_token import NotPerToken
 from .head import UNTILED, Head, as_head
 
 Loss = Callable[[mx.array, mx.array], mx.array]  # of each row of logits, given its target
 
-CPU_TILE_TOKENS = 128
-GPU_TILE_TOKENS = 224  # rounded up to 256; each tile reads the head's weights again
+# Each tile reads the head's weights again. Under 256, so that 2,047 tokens make tiles of 256 too.
+GPU_TILE_TOKENS = 224
 GPU_TILES_IN_FLIGHT = 3  # Metal holds the buffers of this many, so no fewer tiles save memory
 
 
@@ -50,12 +50,14 @@ def token_logprobs(head: Callable[..., mx.array], hidden: mx.array, targets: mx.
     counted = targets.flatten() >= 0
     rows, ids = fill_ignored(states.reshape(targets.size, -1), targets.flatten(), counted)
     tile = tile_tokens(tiled, len(rows), logits.shape[-1])
-    losses = in_tiles(partial(row_losses, tiled, _any_transform), tiled.weights, rows, ids, tile)
+    losses = in_tiles(
+        partial(row_losses, tiled, _cross_entropy_with_jvp), tiled.params, rows, ids, tile
+    )
     return mx.where(counted, -losses, 0).reshape(targets.shape)
 
 
 def least_tile_tokens() -> int:
-    return GPU_TILE_TOKENS if device.gpu_backend() else CPU_TILE_TOKENS
+    return GPU_TILE_TOKENS if device.gpu_backend() else cpu.MIN_HEAD_TILE_TOKENS
 
 
 def tile_tokens(head: Head, tokens: int, vocabulary: int) -> int:
@@ -63,25 +65,25 @@ def tile_tokens(head: Head, tokens: int, vocabulary: int) -> int:
     if head is UNTILED:
         return tokens
     if not device.gpu_backend():
-        return default_tile(tokens, vocabulary, head.weights, CPU_TILE_TOKENS)
+        return default_tile(tokens, vocabulary, head.params, cpu.MIN_HEAD_TILE_TOKENS)
     # Each tile of a trained head also writes a whole gradient, and adds it to a float32 sum.
-    trained = sum(array.size for array in arrays_in(head.weights.trainable_parameters()))
+    trained = sum(array.size for array in trainable_arrays(head.params))
     tile = default_tile(tokens, vocabulary, None, max(GPU_TILE_TOKENS, 4 * trained // vocabulary))
     return tile if tokens > GPU_TILES_IN_FLIGHT * tile else tokens
 
 
 def in_tiles(
-    losses: Callable[..., mx.array], weights: Any, rows: mx.array, targets: mx.array, tile: int
+    losses: Callable[..., mx.array], params: Any, rows: mx.array, targets: mx.array, tile: int
 ) -> mx.array:
-    """``losses(weights, rows, targets)``. If tiled, it runs again in the backward pass."""
+    """``losses(params, rows, targets)``. If tiled, it runs again in the backward pass."""
     if tile >= len(rows):
-        return losses(weights, rows, targets)
-    return recomputed(losses, weights, rows, targets, tile=tile)
+        return losses(params, rows, targets)
+    return recomputed(losses, params, rows, targets, tile=tile)
 
 
-def row_losses(head: Head, loss: Loss, weights: Any, rows: mx.array, targets: mx.array) -> mx.array:
+def row_losses(head: Head, loss: Loss, params: Any, rows: mx.array, targets: mx.array) -> mx.array:
     """The ``loss`` of each row's logits, or NaN if its target is not in the vocabulary."""
-    logits = head.logits(weights, rows)
+    logits = head.logits(params, rows)
     in_range = (targets >= 0) & (targets.astype(mx.int64) < logits.shape[-1])
     targets = mx.stop_gradient(mx.where(in_range, targets, 0))  # MLX would read outside the logits
     return loss(logits, targets) * mx.where(in_range, 1.0, mx.nan)
@@ -103,7 +105,7 @@ def cross_entropy(logits: mx.array, targets: mx.array) -> mx.array:
     return (mx.fast.cross_entropy if device.gpu_backend() else _unfused)(logits, targets)
 
 
-def _any_transform(logits: mx.array, targets: mx.array) -> mx.array:
+def _cross_entropy_with_jvp(logits: mx.array, targets: mx.array) -> mx.array:
     """``cross_entropy`` for the value and its gradient, and ordinary ops for all beyond them."""
     if not device.gpu_backend():
         return _unfused(logits, targets)

@@ -7,8 +7,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..backend.trees import arrays_in
-from ..core.recompute import weighted_sum
+from ..backend.trees import trainable_arrays
 from ..proof.per_token import NotPerToken
 from .head import UNTILED, Head, find_head, without_blocks
 from .logprobs import (
@@ -21,6 +20,7 @@ from .logprobs import (
     warn_if_large,
 )
 from .trunk import run_recording
+from .weighted_sum import weighted_sum
 
 Lengths = mx.array | Sequence[Sequence[int]] | None
 
@@ -95,17 +95,17 @@ def weighted_loss(
     losses = partial(row_losses, head, cross_entropy)
     tile = tile_tokens(head, len(rows), logits.shape[-1])
     if tile >= len(rows) or not model.training or _trains_in_float16(head):
-        return (weights * in_tiles(losses, head.weights, rows, targets, tile)).sum()
+        return (weights * in_tiles(losses, head.params, rows, targets, tile)).sum()
     # Each tile's gradient is taken at once, so nothing runs twice. The caller's loss scale then
     # comes too late to save float16 from underflow, so the tiles have their own.
     scale = _tile_scale(weights)
-    total = weighted_sum(losses, head.weights, rows, targets, weights=scale * weights, tile=tile)
+    total = weighted_sum(losses, head.params, rows, targets, weights=scale * weights, tile=tile)
     return total / scale
 
 
 def _trains_in_float16(head: Head) -> bool:
     """Such a weight's gradient sums many rows, and could overflow at the tiles' own scale."""
-    trained = arrays_in(head.weights.trainable_parameters())
+    trained = trainable_arrays(head.params)
     return any(array.dtype == mx.float16 for array in trained)
 
 

@@ -22,10 +22,10 @@ from .patch_report import Report
 
 # For each role that a module can have: what takes over, and which method. Pickles hold these names.
 _ROLES: dict[str, tuple[Handler, str]] = {
-    "mlp": (call_mlp, "__call__"),
-    "layer": (call_layer, "__call__"),
-    "adapter": (call_adapter, "__call__"),
-    "matrix": (call_matrix, "__call__"),
+    "mlp": (call_mlp, "__call__"),  # a module that was proved to be a gated MLP
+    "swiglu": (call_layer, "__call__"),  # our own layer, with projections of unknown class
+    "adapter": (call_adapter, "__call__"),  # an adapted projection outside an MLP
+    "matrix": (call_matrix, "__call__"),  # a plain or quantized Linear
     "embedding": (call_matrix, "as_linear"),
 }
 
@@ -61,11 +61,11 @@ def patch(
         warnings.warn(f"Nothing was patched in {type(model).__name__}:\n{report}", stacklevel=2)
     unpatch(model)
     for module, role in chosen:
-        if role != "layer" or _has_unknown_projections(module):
+        if role != "swiglu" or _has_unknown_projections(module):
             _patched(module, role)
         if role == "mlp":
             module._lean_options = options
-        elif role == "layer" and recompute:  # otherwise it keeps the options it was built with
+        elif role == "swiglu" and recompute:  # otherwise it keeps the options it was built with
             vars(module).setdefault("_settings_before_patch", module.settings)
             module.settings = replace(options, activation=module.settings.activation)
     return report
@@ -93,17 +93,17 @@ def _choose(
         yield module, role
     # We do the work of an MLP's projections and of a known adapter's base without calling them.
     # And code that asks for an exact type could tell that a child has been taken over.
-    leave_children = role in ("mlp", "layer") or kind_of(module) or asks_for_exact_types(module)
+    leave_children = role in ("mlp", "swiglu") or kind_of(module) or asks_for_exact_types(module)
     children: Any = tree_flatten(module.children(), is_leaf=nn.Module.is_module)
     for name, child in children:
         is_part_of_an_adapter = looks_adapted(child) and looks_adapted(module)
-        may_take_over = not (leave_children or is_part_of_an_adapter)
-        yield from _choose(child, _joined(path, name), report, may_take_over)
+        may_take_child = not (leave_children or is_part_of_an_adapter)
+        yield from _choose(child, _joined(path, name), report, may_take_child)
 
 
 def _role_as_mlp(module: nn.Module, path: str, report: Report) -> str | None:
     if isinstance(module, SwiGLU):
-        role, projections = "layer", tuple(linears_of(module))
+        role, projections = "swiglu", tuple(linears_of(module))
     else:
         try:
             recipe = recognize(module)

@@ -27,7 +27,8 @@ class _Recorder:
     """Twins of the trunk and the modules above it. The trunk's twin calls the real trunk.
 
     A twin and its original see what is assigned to either, so the model updates its own state just
-    as if it had been called itself.
+    as if it had been called itself. Taking over the real trunk would be simpler, but another thread
+    could be calling it.
     """
 
     def __init__(self, model: nn.Module, trunk: nn.Module) -> None:

@@ -110,7 +110,10 @@ class _Watcher:
     def note_new_values(self, frame: FrameType) -> None:
         """A value that only a local variable refers to cannot be seen from outside the call."""
         for name in set(frame.f_locals).difference(frame.f_code.co_freevars):
-            if _references(frame, name) == _LONE and type(frame.f_locals[name]) in _NEVER_A_VIEW:
+            if (
+                _references(frame, name) == _REFERENCES_IF_UNSHARED
+                and type(frame.f_locals[name]) in _NEVER_A_VIEW
+            ):
                 self.made[id(frame.f_locals[name])] = frame.f_locals[name]
 
 
@@ -123,7 +126,7 @@ def _references_to_a_lone_value() -> int:
     return _references(sys._getframe(), "lone")
 
 
-_LONE = _references_to_a_lone_value()
+_REFERENCES_IF_UNSHARED = _references_to_a_lone_value()
 
 
 def _stop(frame: FrameType, effect: str) -> None:

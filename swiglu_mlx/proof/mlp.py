@@ -25,7 +25,7 @@ from ..gate import ACTIVATIONS
 from .effects import SideEffect
 from .expressions import Value, columns, parts, results_of
 from .probe import PARAMETER, Call, Probe, output_of, probe
-from .projections import Linear, linears_of
+from .projections import LinearShape, linears_of
 
 
 class Recipe(NamedTuple):
@@ -58,7 +58,7 @@ def prove(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R
     dtype = mx.result_type(given[0], *(d for linear in linears.values() for d in linear.dtypes))
     recipe = _prove_in(dtype, module, linears, args, kwargs)
     if not all(kind_of(module[name]) for name in recipe.names):
-        # An unknown projection may return any dtype, and then a cast that did nothing here would.
+        # An unknown projection may return any dtype, for which a harmless cast may not be.
         other = mx.bfloat16 if dtype == mx.float32 else mx.float32
         if _prove_in(other, module, linears, args, kwargs) != recipe:
             raise Unproved("its gate depends on the dtype")
@@ -66,7 +66,7 @@ def prove(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R
 
 
 def _prove_in(
-    dtype: mx.Dtype, module: nn.Module, linears: dict[str, Linear], args: Any, kwargs: Any
+    dtype: mx.Dtype, module: nn.Module, linears: dict[str, LinearShape], args: Any, kwargs: Any
 ) -> Recipe:
     try:
         seen = probe(module, linears, dtype, args, kwargs)
@@ -77,11 +77,11 @@ def _prove_in(
     _check_calls(seen, linears)
     *_, outputs, _ = shape = linears[seen.calls[-1].name].shape
     routed = len(shape) == 3
-    _check_before_and_after(seen, outputs, arrays_in((args, kwargs)), routed)
+    _check_input_and_output(seen, outputs, arrays_in((args, kwargs)), routed)
     return _match_gate(seen, linears, routed)
 
 
-def _check_calls(seen: Probe, linears: dict[str, Linear]) -> None:
+def _check_calls(seen: Probe, linears: dict[str, LinearShape]) -> None:
     """Check that two or three projections are called, once each, in the pattern of a gate."""
     if not any(_reads_two_branches(call, seen.calls, linears) for call in seen.calls):
         values = [seen.result, *(call.arguments[0] for call in seen.calls)]
@@ -93,7 +93,7 @@ def _check_calls(seen: Probe, linears: dict[str, Linear]) -> None:
         raise Unproved(f"it calls {len(names)} projections: {', '.join(names)}")
 
 
-def _reads_two_branches(last: Call, calls: list[Call], linears: dict[str, Linear]) -> bool:
+def _reads_two_branches(last: Call, calls: list[Call], linears: dict[str, LinearShape]) -> bool:
     """Whether ``last`` reads two projections that share their input, or one twice as wide."""
     read = parts(last.arguments[0].expression)
     sources = [call for call in calls if output_of(call.name) in read]
@@ -102,24 +102,24 @@ def _reads_two_branches(last: Call, calls: list[Call], linears: dict[str, Linear
     return share_an_input or 2 * linears[last.name].shape[-1] in widths
 
 
-def _check_before_and_after(seen: Probe, width: int, given: list[mx.array], routed: bool) -> None:
+def _check_input_and_output(seen: Probe, width: int, given: list[mx.array], routed: bool) -> None:
     """Check that the branches get the input as it is, and that down's output is the result."""
     *branches, down = seen.calls
     x, out = given[0], output_of(down.name)
+    # A wiring is the arguments that the branches should get, and then the module's result.
     if not routed:
-        routes = [[Value("x", x.shape, x.dtype), Value(out, (*x.shape[:-1], width), seen.dtype)]]
+        wirings = [[Value("x", x.shape, x.dtype), Value(out, (*x.shape[:-1], width), seen.dtype)]]
     elif len(given) > 1 and given[1].ndim and given[1].shape[:-1] == x.shape[:-1]:
-        routes = _expert_routes(*((a.shape, a.dtype) for a in given[:2]), out, width, seen.dtype)
+        wirings = _expert_wirings(*((a.shape, a.dtype) for a in given[:2]), out, width, seen.dtype)
     else:
         raise Unproved("it is not given one row of expert indices for each token")
     if any(call.keywords != (("sorted_indices",) if routed else ()) for call in seen.calls):
         raise Unproved("it calls a projection with unusual keywords")
-    results = [
-        result
-        for *arguments, result in routes
-        if all(list(call.arguments) == arguments for call in branches)
-        and list(down.arguments[1:]) == arguments[1:]
-    ]
+    results = []  # what each accepted wiring that has these inputs would return
+    for *arguments, result in wirings:
+        branches_fit = all(list(call.arguments) == arguments for call in branches)
+        if branches_fit and list(down.arguments[1:]) == arguments[1:]:
+            results.append(result)
     if not results:
         extra = _described(*(value for call in branches for value in call.arguments))
         raise Unproved(f"it does more before {branches[0].name} ({extra})")
@@ -130,7 +130,7 @@ def _check_before_and_after(seen: Probe, width: int, given: list[mx.array], rout
 
 
 @lru_cache(maxsize=256)
-def _expert_routes(x: Any, indices: Any, out: str, width: int, dtype: mx.Dtype) -> Any:
+def _expert_wirings(x: Any, indices: Any, out: str, width: int, dtype: mx.Dtype) -> Any:
     """The rows and experts that projections get, and the result: in order, and sorted by expert."""
 
     def in_order(x: mx.array, indices: mx.array, y: mx.array) -> list[mx.array]:
@@ -147,7 +147,7 @@ def _expert_routes(x: Any, indices: Any, out: str, width: int, dtype: mx.Dtype) 
     return [results_of(route, inputs, dtype) for route in (in_order, by_expert)]
 
 
-def _match_gate(seen: Probe, linears: dict[str, Linear], routed: bool) -> Recipe:
+def _match_gate(seen: Probe, linears: dict[str, LinearShape], routed: bool) -> Recipe:
     """Find which branch is the gate, and which activation gives the down projection's input."""
     *branches, down = (call.name for call in seen.calls)
     hidden, width = seen.calls[-1].arguments[0], linears[down].shape[-1]

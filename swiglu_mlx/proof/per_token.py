@@ -88,7 +88,8 @@ def _trace_at(batch: Batch, bind: Bind, weights: list[mx.array], hidden: mx.arra
         # A graph shows literals and captured arrays alike, but a second run adds only literals.
         sources = count_sources(output, *given)
         literals = count_sources(output, again, *given) - sources
-        if sources > len(given) + literals:  # a tile would give that array no gradient
+        captured = sources - len(given) - literals
+        if captured > 0:  # a tile would give such an array no gradient
             raise NotPerToken("it reads an array that is not in the model's state")
         return [output]
 

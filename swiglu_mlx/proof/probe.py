@@ -10,7 +10,7 @@ from ..backend.calls import as_original, take_over
 from ..backend.trees import arrays_in, with_arrays
 from .effects import call_purely, call_without_drawing
 from .expressions import Value, results_of
-from .projections import Linear
+from .projections import LinearShape
 
 PARAMETER = "a parameter"  # the name of each of the module's own arrays
 
@@ -34,7 +34,7 @@ def output_of(name: str) -> str:
 
 
 def probe(
-    module: nn.Module, linears: dict[str, Linear], dtype: mx.Dtype, args: Any, kwargs: Any
+    module: nn.Module, linears: dict[str, LinearShape], dtype: mx.Dtype, args: Any, kwargs: Any
 ) -> Probe:
     """What ``module(*args, **kwargs)`` computes, if its projections return ``dtype``.
 

@@ -7,28 +7,28 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..backend.autodiff import is_floating
-from ..backend.calls import as_original, original_class, take_over
-from ..backend.trees import arrays_in, snapshot, with_arrays
+from ..backend.calls import as_original, original_copy, take_over
+from ..backend.trees import arrays_in, with_arrays
 from ..core.linears import Repeatable, logical_shape
 from .per_token import NotPerToken, prove_per_token
 
 _SMALL_TILE = 3  # with the whole input, this brackets every tile that recompute may choose
 
 
-class Linear(NamedTuple):
-    """A module that looks like a projection."""
+class LinearShape(NamedTuple):
+    """What is known of a module that looks like a projection."""
 
     shape: tuple[int, ...]  # (outputs, inputs), or (experts, outputs, inputs)
     dtypes: tuple[mx.Dtype, ...]  # those that its input is promoted with
 
 
-def linears_of(module: nn.Module) -> dict[str, Linear]:
+def linears_of(module: nn.Module) -> dict[str, LinearShape]:
     """The children of ``module`` that look like projections, by attribute name."""
     children = {name: child for name, child in module.items() if isinstance(child, nn.Module)}
-    return {name: linear for name, child in children.items() if (linear := as_linear(child))}
+    return {name: linear for name, child in children.items() if (linear := shape_if_linear(child))}
 
 
-def as_linear(module: nn.Module) -> Linear | None:
+def shape_if_linear(module: nn.Module) -> LinearShape | None:
     """Any module around one matrix, with or without adapters.
 
     Adapters may be arrays of any kind, pairs of low-rank layers, or wrappers of the same matrix.
@@ -39,20 +39,18 @@ def as_linear(module: nn.Module) -> Linear | None:
     base = max(holders, key=lambda holder: math.prod(_shape(holder)))
     if hasattr(base, "as_linear") or hasattr(base, "stride"):  # an embedding or a convolution
         return None
-    *_, outputs, inputs = shape = _shape(base)
-    factors = {_shape(holder) for holder in holders} - {shape}
-    ranks = {min(factor) for factor in factors if min(factor) < min(outputs, inputs)}
-    if factors != {factor for rank in ranks for factor in ((rank, inputs), (outputs, rank))}:
+    shape = _shape(base)
+    if not _are_low_rank_pairs({_shape(holder) for holder in holders} - {shape}, *shape[-2:]):
         return None
-    if not _are_copies([holder for holder in holders if _shape(holder) == shape], module):
+    if not _has_one_base([holder for holder in holders if _shape(holder) == shape], module):
         return None
     arrays = [base.get(name) for name in ("weight", "scales", "bias")]
-    return Linear(shape, tuple(a.dtype for a in arrays if a is not None and is_floating(a)))
+    return LinearShape(shape, tuple(a.dtype for a in arrays if a is not None and is_floating(a)))
 
 
 def looks_adapted(module: nn.Module) -> bool:
     """Whether ``module`` is around one matrix, with a pair of low-rank factors that fit it."""
-    linear = as_linear(module)
+    linear = shape_if_linear(module)
     if linear is None or len(linear.shape) != 2 or not callable(module):
         return False
     nearby = [module, *(child for child in module.values() if isinstance(child, nn.Module))]
@@ -69,15 +67,13 @@ def repeatable(projection: nn.Module, x: mx.array) -> Repeatable:
 
     Only the dtype and the leading axes of ``x`` count. Raises ``NotPerToken``.
     """
-    linear = as_linear(projection)
+    linear = shape_if_linear(projection)
     if linear is None:
         raise NotPerToken("it is not around one weight matrix")
     routed, width = len(linear.shape) == 3, linear.shape[-1]
     if not (routed or x.ndim in (2, 3)):
         raise NotPerToken("its input is neither (tokens, width) nor (batch, length, width)")
-    skeleton = snapshot(projection)
-    for module in skeleton.modules():  # a patched module's custom functions cannot be traced
-        module.__class__ = original_class(module)
+    skeleton = original_copy(projection)
 
     def bind(weights: list[mx.array], ids: mx.array, rows: mx.array) -> tuple[nn.Module, tuple]:
         twin = with_arrays(skeleton, weights)
@@ -104,7 +100,12 @@ def _call_with_a_batch_axis(call: Any, projection: nn.Module, x: mx.array) -> mx
     return call(projection, x) if x.ndim == 3 else call(projection, x[None]).squeeze(0)
 
 
-def _are_copies(holders: list[nn.Module], module: nn.Module) -> bool:
+def _are_low_rank_pairs(shapes: set[tuple[int, ...]], outputs: int, inputs: int) -> bool:
+    ranks = {min(shape) for shape in shapes if min(shape) < min(outputs, inputs)}
+    return shapes == {shape for rank in ranks for shape in ((rank, inputs), (outputs, rank))}
+
+
+def _has_one_base(holders: list[nn.Module], module: nn.Module) -> bool:
     """Whether one matrix is ``module``'s own, and any others belong to its adapters.
 
     Attention, for one, has several children of one shape.

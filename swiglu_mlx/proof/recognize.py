@@ -13,7 +13,7 @@ from ..backend.private import set_training
 from ..backend.trees import snapshot
 from .mlp import NotGated, Recipe, Unproved, prove
 from .per_token import NotPerToken
-from .projections import Linear, as_linear, linears_of, repeatable
+from .projections import LinearShape, linears_of, repeatable, shape_if_linear
 
 _BATCH = (2, 64)
 
@@ -42,7 +42,7 @@ def recognize(module: nn.Module) -> Recipe | None:
 
 def why_not_repeatable(projection: nn.Module) -> str | None:
     """Why a projection of unknown class must run exactly once in training, if it must."""
-    linear: Any = as_linear(projection)
+    linear: Any = shape_if_linear(projection)
     try:
         repeatable(_training_copy(projection), _input_for(linear))
     except NotPerToken as reason:
@@ -50,7 +50,7 @@ def why_not_repeatable(projection: nn.Module) -> str | None:
     return None
 
 
-def _first_projection(linears: list[Linear]) -> Linear | None:
+def _first_projection(linears: list[LinearShape]) -> LinearShape | None:
     """A projection that could be a gate, going by shapes."""
     for gate, up, down in permutations(linears, 3):
         if gate.shape == up.shape and gate.shape[-2] == down.shape[-1]:
@@ -61,7 +61,7 @@ def _first_projection(linears: list[Linear]) -> Linear | None:
     return None
 
 
-def _input_for(linear: Linear) -> mx.array:
+def _input_for(linear: LinearShape) -> mx.array:
     return mx.zeros((*_BATCH, linear.shape[-1]), mx.result_type(*linear.dtypes or [mx.float32]))
 
 

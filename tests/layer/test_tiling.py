@@ -4,7 +4,8 @@ import pytest
 
 from swiglu_mlx.backend import device
 from swiglu_mlx.core import backward
-from swiglu_mlx.core.recompute import default_tile, recomputed, weighted_sum
+from swiglu_mlx.core.recompute import default_tile, recomputed
+from swiglu_mlx.lm.weighted_sum import weighted_sum
 from tests.support.compare import assert_close
 from tests.support.layers import MODES, gradients, make, ours, plain, primitives
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from swiglu_mlx.backend import cpu
 from swiglu_mlx.lm import logprobs, loss
 from swiglu_mlx.lm.head import UNTILED
 
@@ -13,7 +14,7 @@ def small_tiles(request, monkeypatch):
     logprobs._warn_once.cache_clear()
     if request.node.get_closest_marker("default_dispatch"):
         return
-    monkeypatch.setattr(logprobs, "CPU_TILE_TOKENS", 8)  # which decide when to warn
+    monkeypatch.setattr(cpu, "MIN_HEAD_TILE_TOKENS", 8)  # which decide when to warn
     monkeypatch.setattr(logprobs, "GPU_TILE_TOKENS", 8)
     for module in (logprobs, loss):
         monkeypatch.setattr(
