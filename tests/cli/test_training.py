@@ -2,13 +2,8 @@
 
 import json
 import math
-import os
 import re
 import shutil
-import socket
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import mlx.core as mx
@@ -23,6 +18,7 @@ from swiglu_mlx.lm import step
 from tests.cli.runs import configure, trained, write_data
 from tests.support import tiny_models
 from tests.support.compare import assert_close
+from tests.support.ranks import run_on_two_ranks
 
 CUT_OFF = (300, 5)  # with SHORT, nothing in this row counts
 SHORT = ["--max-seq-length", "257"]
@@ -55,25 +51,6 @@ def interrupt(monkeypatch, owner, name, at_call):
         return original(*args, **kwargs)
 
     monkeypatch.setattr(owner, name, interrupted)
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return "{}:{}".format(*server.getsockname())
-
-
-def run_on_two_ranks(arguments):
-    """What each rank printed. mlx.launch would hide their failures, and keep the CPU busy."""
-    Path("hosts.json").write_text(json.dumps([[free_address()], [free_address()]]))
-    environment = {**os.environ, "MLX_HOSTFILE": "hosts.json", "MLX_DISABLE_COMPILE": "1"}
-
-    def run(rank):
-        command = [sys.executable, "-c", WITHOUT_TORCH, *arguments]
-        own = {**environment, "MLX_RANK": str(rank)}
-        return subprocess.check_output(command, env=own, text=True, timeout=120)
-
-    with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(run, range(2)))
 
 
 def test_padding_is_never_a_target(lora, monkeypatch):
@@ -110,7 +87,7 @@ def test_two_ranks_that_group_differently_give_the_update_of_one(lora, capsys):
     main([*command, "--adapter-path", "alone"])
     alone = capsys.readouterr().out
 
-    first, second = run_on_two_ranks(command)
+    first, second = run_on_two_ranks("-c", WITHOUT_TORCH, *command)
     assert "Peak memory" in first
     assert not second.strip()
     assert_close(trained("adapters"), trained("alone"), 1e-4)

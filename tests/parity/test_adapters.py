@@ -3,7 +3,7 @@
 import mlx.core as mx
 import pytest
 
-from swiglu_mlx.backend.matmul import MAX_RANK_TO_DOUBLE
+from swiglu_mlx.backend.low_rank import MAX_RANK_TO_DOUBLE
 from swiglu_mlx.core.linears import Repeatable
 from swiglu_mlx.core.mlp import gated_mlp, lean_linear
 from tests.support.layers import MODES
