@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .trees import arrays_in, structure_of, with_arrays
+from .trees import arrays_in, map_arrays, structure_of, with_arrays
 
 Arrays = list[mx.array]
 
@@ -40,6 +40,24 @@ def with_vjp(
     function.jvp(on_this_stream(partial(_jvp, run_plain)))
     function.vmap(on_this_stream(partial(_vmap, run_plain)))
     return function(arrays_in(inputs))
+
+
+def with_vjp_apart(forward: Callable[..., Any], backward: Callable[..., Any], *inputs: Any) -> Any:
+    """``with_vjp``, but reading one of several outputs does not compute the others.
+
+    MLX computes all the outputs of a custom function together. So ours returns blanks, which only
+    carry the gradients, and each is then given its value.
+    """
+    values = forward(*inputs)
+    blanks = map_arrays(lambda y, _: mx.broadcast_to(mx.array(0, y.dtype), y.shape), values)
+    carriers = arrays_in(with_vjp(lambda *_: blanks, backward, *inputs, plain=forward))
+    return with_arrays(values, map(_with_value, carriers, map(mx.stop_gradient, arrays_in(values))))
+
+
+_with_value: Any = mx.custom_function(lambda carrier, value: value)
+_with_value.vjp(lambda _, d_value, __: (d_value, d_value))
+_with_value.jvp(lambda _, tangents: tangents[0])
+_with_value.vmap(lambda inputs, axes: (inputs[0], axes[0]))  # vmap has run forward for the carrier
 
 
 def on_this_stream(rule: Callable[..., Any]) -> Callable[..., Any]:

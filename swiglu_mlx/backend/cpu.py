@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from functools import cache, partial
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from . import device
 from .autodiff import with_vjp
@@ -62,6 +63,12 @@ def eval_pays_for_a_proof(x: mx.array, weights: list[mx.array]) -> bool:
     """Whether eval mode gains more than a proof costs. In float32, only the gate gains."""
     all_float32 = all(array.dtype == mx.float32 for array in (x, *weights))
     return not all_float32 or x.size >= MIN_FLOAT32_EVAL_TOKENS * x.shape[-1]
+
+
+def only_we_can_run(experts: nn.Module) -> bool:
+    """Whether these experts have half-precision weights, on which MLX's CPU back end raises."""
+    weights = (part["weight"] for part in experts.modules() if "weight" in part)
+    return is_current() and any(weight.ndim == 3 and weight.itemsize == 2 for weight in weights)
 
 
 def widened(x: mx.array, weight: mx.array) -> mx.array:

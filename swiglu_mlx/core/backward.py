@@ -26,7 +26,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..backend.autodiff import with_vjp
+from ..backend.autodiff import with_vjp_apart
 from ..backend.ordering import delayed_until
 from ..backend.trees import arrays_in
 from ..gate import Activation, gate_backward, gate_forward
@@ -45,7 +45,7 @@ def multiply(projection: Projection, x: mx.array) -> Products:
         d_weights = projection.param_grads(x, d_y)
         return d_weights, d_x
 
-    return with_vjp(forward, backward, projection, x)
+    return with_vjp_apart(forward, backward, projection, x)
 
 
 def gate_and_multiply(
@@ -64,7 +64,7 @@ def gate_and_multiply(
         d_weights = down.param_grads(h, d_out)
         return d_weights, d_gate, d_up
 
-    return with_vjp(forward, backward, down, gate, up)
+    return with_vjp_apart(forward, backward, down, gate, up)
 
 
 def _hidden_from_compile(inputs: Any, d_outputs: Products) -> Any:

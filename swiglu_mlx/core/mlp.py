@@ -26,6 +26,8 @@ Layers = Sequence[Any]
 
 # Below this many elements in the input, Python's overhead outweighs the memory saved.
 SMALL_INPUT = 2**16
+# Each tile launches all the MLP's kernels, and reads its weights, again.
+MIN_GPU_TILE_TOKENS = 1024
 
 
 class Started(NamedTuple):
@@ -192,6 +194,7 @@ def _weight_gradients_first(x: mx.array, layers: Layers) -> tuple[mx.array, Laye
 def _default_tile(layers: Layers, x: mx.array, expert_indices: mx.array | None = None) -> int:
     *experts, _, hidden = logical_shape(layers[-1])
     if expert_indices is None:
-        return default_tile(len(x), hidden, layers)
+        least = MIN_TILE_TOKENS if cpu.is_current() else MIN_GPU_TILE_TOKENS
+        return default_tile(len(x), hidden, layers, least)
     k = expert_indices.shape[-1]
     return default_tile(len(x), k * hidden, layers, least=MIN_TILE_TOKENS * experts[0] // k)

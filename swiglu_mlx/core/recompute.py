@@ -1,5 +1,6 @@
 """Hold only a function's inputs, and run it again in the backward pass, a tile at a time."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
@@ -23,7 +24,7 @@ from ..backend.trees import (
 MIN_TILE_TOKENS = 512  # fewer rows leave a GPU's matmuls waiting for their weights
 TILE_STEP = 64  # a GPU's matmuls work in blocks of this many rows
 # Metal keeps up to 1 GiB of buffers in flight whatever the tile, so smaller ones save little.
-MIN_TILE_ELEMENTS = 2**24
+MIN_TILE_ELEMENTS = 2**23
 MAX_TILES = 128  # each adds to the graph, which takes time to build
 
 
@@ -36,8 +37,9 @@ def default_tile(tokens: int, width: int, shared: Any, least: int = MIN_TILE_TOK
     trained = sum(array.size for array in trainable_arrays(shared))
     elements = cpu.MIN_TILE_ELEMENTS if cpu.is_current() else MIN_TILE_ELEMENTS
     least = max(least, max(trained, elements) // width)
-    tiles = min(max(1, tokens // least), MAX_TILES)
-    return TILE_STEP * max(1, -(-tokens // (tiles * TILE_STEP)))
+    steps = max(1, math.ceil(tokens / TILE_STEP))
+    tiles = min(max(1, steps * TILE_STEP // least), MAX_TILES)
+    return TILE_STEP * math.ceil(steps / tiles)
 
 
 def recomputed(

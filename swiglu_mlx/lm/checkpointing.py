@@ -53,7 +53,7 @@ def _checkpointed_call(
     # The first run may write to a cache. The second gets a copy of it as it is now.
     slots = [object() for _ in given]
     template = _copy_with((args, kwargs), given, slots)
-    first_call = [lambda: call(block, *args, **kwargs)]  # used up, to let go of its arrays
+    first_call = [lambda: call(block, *args, **kwargs)]  # popped, so that MLX's copy lets go of it
 
     def run(inputs: tuple[nn.Module, Arrays]) -> Any:
         if first_call:

@@ -16,7 +16,7 @@ from ..layer import SwiGLU
 from ..proof.graph import trace
 
 TRIAL_SHAPE = (2, 12)
-# The start of the last row. It is odd, so as to end inside any block of tokens that see each other.
+# The start of the last row. An odd length ends inside any block of tokens that see each other.
 SHARED = (-1, slice(5))
 
 
@@ -26,7 +26,7 @@ class Independence:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._constants_at = lru_cache(maxsize=128)(partial(constants_at, model))
-        self._alike: tuple[int, ...] = ()  # two widths between which the constants are the same
+        self._checked_widths: tuple[int, ...] = ()  # between them, the constants are the same
 
     @cached_property
     def reason_to_run_whole(self) -> str | None:
@@ -62,13 +62,13 @@ class Independence:
         if narrow == wide:
             return None
         # Tracing takes time, so only the extremes so far are compared.
-        ends = min((narrow, *self._alike)), max((wide, *self._alike))
+        ends = min((narrow, *self._checked_widths)), max((wide, *self._checked_widths))
         at_narrowest, at_widest = map(self._constants_at, ends)
         if at_narrowest is None or at_widest is None:
             return "it cannot be traced, to see whether it depends on their length"
         if at_narrowest != at_widest:
             return "what it computes depends on their length"
-        self._alike = ends
+        self._checked_widths = ends
         return None
 
 

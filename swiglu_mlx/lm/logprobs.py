@@ -16,8 +16,7 @@ from .head import UNTILED, Head, as_head
 
 Loss = Callable[[mx.array, mx.array], mx.array]  # of each row of logits, given its target
 
-# Each tile reads the head's weights again. Under 256, so that 2,047 tokens make tiles of 256 too.
-GPU_TILE_TOKENS = 224
+GPU_TILE_TOKENS = 256  # each tile reads the head's weights again
 GPU_TILES_IN_FLIGHT = 3  # Metal holds the buffers of this many, so no fewer tiles save memory
 
 

@@ -19,7 +19,7 @@ from ..backend.trees import arrays_in
 from ..core.experts import eval_experts, gated_experts
 from ..core.linears import kind_of
 from ..core.mlp import eval_mlp, gated_mlp, lean_linear, lean_pays
-from ..proof.mlp import Unproved, prove
+from ..proof.mlp import Recipe, Unproved, prove
 from ..proof.per_token import NotPerToken
 from ..proof.projections import linears_of, repeatable
 
@@ -28,10 +28,18 @@ Original = Callable[..., Any]
 
 def call_mlp(original: Original, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """A gated MLP, dense or with experts."""
-    ours = _train_mlp if module.training else _eval_mlp
     arrays = arrays_in((args, kwargs))
-    out = ours(module, arrays, args, kwargs) if arrays else None
-    return original(module, *args, **kwargs) if out is None else out
+    if not (arrays and _is_worth_a_proof(module, *arrays)):
+        return original(module, *args, **kwargs)
+    try:
+        recipe = prove(module, args, kwargs)
+    except Unproved as reason:
+        if module.training:  # in eval mode only some speed is lost
+            message = f"A patched {type(module).__name__} runs its original code, as {reason}."
+            warnings.warn(message, stacklevel=3)
+    else:
+        return _run_recipe(recipe, module, *arrays)
+    return original(module, *args, **kwargs)
 
 
 def call_layer(original: Original, layer: nn.Module, x: mx.array) -> mx.array:
@@ -59,35 +67,25 @@ def call_adapter(original: Original, module: nn.Module, *args: Any, **kwargs: An
     return original(module, *args, **kwargs) if out is None else out
 
 
-def _train_mlp(module: nn.Module, arrays: list[mx.array], args: Any, kwargs: Any) -> Any:
-    x, options = arrays[0], module._lean_options
-    if not lean_pays(x, options.recompute):
-        return None
-    try:
-        recipe = prove(module, args, kwargs)
-    except Unproved as reason:
-        message = f"A patched {type(module).__name__} runs its original code, as {reason}."
-        warnings.warn(message, stacklevel=4)
-        return None
-    layers = [_marked_if_repeatable(module[name], x) for name in recipe.names]
-    settings = replace(options, activation=recipe.activation)
-    if recipe.routed:
-        return gated_experts(layers, x, arrays[1], settings)
-    return gated_mlp(layers, x, settings, recipe.up_first)
+def _is_worth_a_proof(module: nn.Module, x: mx.array, *others: mx.array) -> bool:
+    if others and cpu.only_we_can_run(module):
+        return True
+    if module.training:
+        return lean_pays(x, module._lean_options.recompute)
+    return cpu.eval_pays(x) and cpu.eval_pays_for_a_proof(x, arrays_in(module))
 
 
-def _eval_mlp(module: nn.Module, arrays: list[mx.array], args: Any, kwargs: Any) -> Any:
-    x = arrays[0]
-    if not (cpu.eval_pays(x) and cpu.eval_pays_for_a_proof(x, arrays_in(module))):
-        return None
-    try:
-        recipe = prove(module, args, kwargs)
-    except Unproved:  # only some speed is lost, so this is not worth a warning
-        return None
+def _run_recipe(recipe: Recipe, module: nn.Module, x: mx.array, *others: mx.array) -> mx.array:
     layers = [module[name] for name in recipe.names]
+    if not module.training:
+        if recipe.routed:
+            return eval_experts(layers, x, others[0], recipe.activation)
+        return eval_mlp(layers, x, recipe.activation, recipe.up_first)
+    layers = [_marked_if_repeatable(layer, x) for layer in layers]
+    settings = replace(module._lean_options, activation=recipe.activation)
     if recipe.routed:
-        return eval_experts(layers, x, arrays[1], recipe.activation)
-    return eval_mlp(layers, x, recipe.activation, recipe.up_first)
+        return gated_experts(layers, x, others[0], settings)
+    return gated_mlp(layers, x, settings, recipe.up_first)
 
 
 def _marked_if_repeatable(projection: nn.Module, x: mx.array) -> nn.Module:

@@ -269,3 +269,14 @@ def test_import_loads_no_optional_package_and_changes_no_state():
 def test_import_without_a_back_end_names_the_extra():
     result = run_python("import sys; sys.modules['mlx.core'] = None; import swiglu_mlx")
     assert "[cpu], [cuda12] or [cuda13]" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_adapters_repeat_no_large_matmul_that_a_frozen_layer_does_not(recompute):
+    def large_matmuls(kind, wrap):
+        layer, x = make(kind, recompute=recompute), mx.ones((5, 32))
+        mx.eval(x)
+        return primitives(gradients(lambda layer, x: wrap(layer)(x), layer, x))["QuantizedMatmul"]
+
+    for wrap in (lambda layer: layer, nn.utils.checkpoint):
+        assert large_matmuls("qlora", wrap) == large_matmuls("quantized", wrap) <= 8

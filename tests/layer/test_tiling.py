@@ -30,14 +30,14 @@ def test_tiles_are_counted_over_the_flattened_batch(shape, tile, expected, monke
 @pytest.mark.parametrize(
     ("backend", "tokens", "width", "frozen", "tile"),
     [
-        (None, 1000, 512, True, 1024),  # under two tiles, so whole
+        (None, 950, 512, True, 960),  # under two tiles, so whole
         (None, 1025, 512, True, 576),
         (None, 8192, 512, True, 512),
         (None, 8192, 64, True, 4096),
         (None, 8192, 512, False, 2048),  # as large as the sum of the weight's gradients
         (None, 2**20, 512, True, 2**13),  # at most 128 tiles
-        ("metal", 2048, 8192, True, 2048),
-        ("metal", 4 * 2047, 14336, True, 1408),
+        ("metal", 2047, 8192, True, 1024),
+        ("metal", 4 * 2047, 14336, True, 640),
     ],
 )
 def test_the_default_tile_is_a_multiple_of_64_and_large_enough_to_pay(

@@ -189,7 +189,8 @@ def test_the_peak_follows_the_largest_group():
     model, batch = build(), mx.random.randint(0, VOCABULARY, (8, 129))
     mx.eval(model.state, batch)
     peaks = [
-        peak_bytes(lambda n=n: lm_value_and_grad(model, max_tokens=n)(batch)) for n in (128, 1024)
+        peak_bytes(lambda n=n: lm_value_and_grad(model, max_tokens=n)(batch), drained=True)
+        for n in (128, 1024)
     ]
     assert peaks[0] < peaks[1] / 3
 

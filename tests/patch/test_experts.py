@@ -100,3 +100,18 @@ def test_a_model_with_a_trainable_router_matches_stock(backwards):
     assert len(patch(model, strict=True).patched) == 2
     assert_close(results(model, ids), results(stock, ids))
     assert len(backwards) == 2
+
+
+@pytest.mark.default_dispatch
+@pytest.mark.parametrize("training", [True, False])
+def test_half_precision_experts_run_on_a_cpu_however_few_the_tokens(training):
+    experts, x, indices = (
+        switch.SwitchGLU(8, 16, 4),
+        mx.random.normal((3, 8)),
+        mx.array([[0, 2]] * 3),
+    )
+    expected = experts(x, indices)
+    experts.set_dtype(mx.bfloat16)
+    patch(experts.train(training))
+    with mx.stream(mx.cpu):
+        assert_close(experts(x.astype(mx.bfloat16), indices).astype(mx.float32), expected, 0.03)
