@@ -94,7 +94,7 @@ def sigmoid(x: mx.array) -> mx.array:
         return mx.sigmoid(x)
     if not _ordinary_ops_only.get():
         return with_vjp(_sigmoid_by_table, _sigmoid_grad, x, plain=mx.sigmoid)
-    return _with_sigmoids_derivatives(mx.stop_gradient(_sigmoid_by_table(x)), x)
+    return _with_sigmoids_derivatives(_sigmoid_by_table(mx.stop_gradient(x)), x)
 
 
 def _sigmoid_by_table(x: mx.array) -> mx.array:
@@ -149,6 +149,10 @@ def paced(product: mx.array, terms: int) -> mx.array:
     source = mx.stop_gradient(product)
     views = [mx.broadcast_to(source, (n, *product.shape)) for n in range(1, EMPTY_OPS)]
     return barrier([product, *views])[0]
+
+
+def ordinary_ops_only() -> bool:
+    return _ordinary_ops_only.get()
 
 
 @contextmanager

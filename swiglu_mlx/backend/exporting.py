@@ -8,16 +8,19 @@ _EXPORT = "export_function"
 
 
 def refuse_export() -> None:
-    """Raise if ``mx.export_function`` is tracing this call."""
-    # MLX does not tell Python that it is exporting, so look for the call on the stack.
+    if is_exporting():
+        raise ValueError(
+            "The lean backward pass cannot be exported. Call eval() on the model first; "
+            "in place of swiglu(gate, up), write nn.silu(gate) * up."
+        )
+
+
+def is_exporting() -> bool:
+    """Whether ``mx.export_function`` is tracing this call. MLX does not say, but the stack does."""
     frame: FrameType | None = sys._getframe()
-    while frame:
-        if _EXPORT in frame.f_code.co_names and _is_calling_export(frame):
-            raise ValueError(
-                "The lean backward pass cannot be exported. Call eval() on the model first; "
-                "in place of swiglu(gate, up), write nn.silu(gate) * up."
-            )
+    while frame and not (_EXPORT in frame.f_code.co_names and _is_calling_export(frame)):
         frame = frame.f_back
+    return frame is not None
 
 
 def _is_calling_export(frame: FrameType) -> bool:

@@ -12,7 +12,6 @@ from .autodiff import with_vjp
 from .matmul import as_rows, matmul
 
 MAX_RANK_TO_DOUBLE = 32  # above it, the second copy would cost more than float32 does
-HEADROOM = 16  # moves range from the small factor b to the product that could overflow float16
 
 
 def adapter_factors(
@@ -64,8 +63,8 @@ def _add_in_float16(base: mx.array, low: mx.array, b: mx.array, scale: float) ->
     """Only the value is taken in float16, which has too little range for the factors' gradients."""
 
     def forward(base: mx.array, low: mx.array, b: mx.array) -> mx.array:
-        low = _rounded_twice(low, 1 / HEADROOM, mx.float16, axis=-1)
-        b = _rounded_twice(b, HEADROOM * scale / 2, mx.float16, axis=-1)
+        low = _rounded_twice(low, 1, mx.float16, axis=-1)
+        b = _rounded_twice(b, scale / 2, mx.float16, axis=-1)
         return mx.addmm(base, low, b.T)
 
     def backward(_: mx.array, low: mx.array, b: mx.array, d_y: mx.array) -> tuple[mx.array, ...]:

@@ -32,7 +32,8 @@ def matmul(
         plus = plus.astype(mx.result_type(plus, dtype))
     if experts is not None:
         product = mx.gather_mm(x, matrix, rhs_indices=experts, sorted_indices=True)
-    elif plus is not None and plus.dtype == dtype:
+    elif plus is not None and plus.dtype == dtype and not cpu.ordinary_ops_only():
+        # Not in eval mode: addmm's vmap and shapeless export go wrong where an add's do not.
         product, plus = mx.addmm(plus, x, matrix), None
     else:
         product = x @ matrix

@@ -53,10 +53,10 @@ def other_gradients_first(x: mx.array, *groups: Arrays) -> tuple[mx.array, list[
         return d_group
 
     def choose(offers: Arrays) -> Arrays:
-        """3. Take the d_x that waits for just those groups."""
+        """3. Make d_x wait for just those groups."""
         at_once, *waiting = offers
-        d_x, *others = [waiting[group] for group in sorted(wanted)] or [at_once]
-        return [delayed_until(d_x, *others), *waiting]
+        d_x = delayed_until(at_once, *(waiting[group] for group in sorted(wanted)))
+        return [d_x, *waiting]
 
     x_for_each_offer = [x] + [mx.stop_gradient(x)] * len(groups)  # only the first has a gradient
     offers = _identity_with_vjp(on_this_stream(choose))(x_for_each_offer)

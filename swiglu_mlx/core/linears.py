@@ -3,6 +3,7 @@
 Kinds go by exact type, since a subclass may do more, and by name, so that mlx-lm is optional.
 """
 
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -37,11 +38,13 @@ _DROPOUT = "mlx.nn.layers.dropout.Dropout"
 class Repeatable(nn.Module):
     """Marks a module of unknown class as treating each token alone, and as safe to run twice."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, check: Callable[[], None] = lambda: None) -> None:
         super().__init__()
         self.module = module
+        self.check = check  # raises if that no longer holds
 
     def __call__(self, *args: Any, **kwargs: Any) -> mx.array:
+        self.check()
         return self.module(*args, **kwargs)
 
 
@@ -117,7 +120,8 @@ def _is_usual_adapter(module: Any) -> bool:
 
 
 def _matrix(module: Any, input_dtype: mx.Dtype, experts: mx.array | None) -> Dense | Quantized:
-    weight, bias = module["weight"], module.get("bias")
+    weight = module["weight"]
+    bias = None if hasattr(module, "as_linear") else module.get("bias")  # as_linear ignores one
     if "scales" not in module:
         return Dense(weight, bias, experts, _promoted(input_dtype, weight, bias))
     scales, biases = module["scales"], module.get("biases")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from ..backend import cpu
-from ..backend.exporting import refuse_export
+from ..backend.exporting import is_exporting, refuse_export
 from ..backend.matmul import as_rows
 from ..backend.ordering import other_gradients_first
 from ..backend.trees import trainable_arrays, with_trainable_arrays
@@ -68,7 +68,8 @@ def lean_linear(module: Any, x: mx.array) -> mx.array | None:
         return None
     if not module.training:
         return eval_projection(module, x)
-    refuse_export()
+    if is_exporting():
+        return None
     x, [module] = _weight_gradients_first(x, [module])
     return start_projection(module, x).output()
 

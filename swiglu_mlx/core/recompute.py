@@ -32,13 +32,15 @@ def default_tile(tokens: int, width: int, shared: Any, least: int = MIN_TILE_TOK
     """A tile size for a function whose temporaries have ``width`` elements per token.
 
     Tiling adds a float32 sum for each trainable weight in ``shared``, so a tile whose temporaries
-    are smaller than those weights saves nothing. Inputs under two tiles are left whole.
+    are smaller than those weights saves nothing. Inputs under two tiles are left whole, and others
+    are cut evenly.
     """
     trained = sum(array.size for array in trainable_arrays(shared))
     elements = cpu.MIN_TILE_ELEMENTS if cpu.is_current() else MIN_TILE_ELEMENTS
     least = max(least, max(trained, elements) // width)
     steps = max(1, math.ceil(tokens / TILE_STEP))
-    tiles = min(max(1, steps * TILE_STEP // least), MAX_TILES)
+    steps_per_tile = math.ceil(least / TILE_STEP)
+    tiles = 1 if steps < 2 * steps_per_tile else min(math.ceil(steps / steps_per_tile), MAX_TILES)
     return TILE_STEP * math.ceil(steps / tiles)
 
 

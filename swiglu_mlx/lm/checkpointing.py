@@ -54,15 +54,23 @@ def _checkpointed_call(
     slots = [object() for _ in given]
     template = _copy_with((args, kwargs), given, slots)
     first_call = [lambda: call(block, *args, **kwargs)]  # popped, so that MLX's copy lets go of it
+    first_result: list[Any] = []
 
     def run(inputs: tuple[nn.Module, Arrays]) -> Any:
         if first_call:
-            return first_call.pop()()
+            first_result.append(first_call.pop()())
+            return first_result[0]
         twin, arrays = inputs
         same_args, same_kwargs = _copy_with(template, slots, arrays)
         return call(twin, *same_args, **same_kwargs)
 
-    return recomputed(run, _gradients_together(block, given))
+    shared_before = _shared_arrays(block)
+    checkpointed = recomputed(run, _gradients_together(block, given))
+    plain = first_result.pop()
+    if shared := shared_before or _shared_arrays(block):
+        _warn(block, shared)
+        return plain
+    return checkpointed
 
 
 def _gradients_together(block: nn.Module, given: Arrays) -> tuple[nn.Module, Arrays]:
@@ -98,6 +106,15 @@ def _arrays_reached(value: Any, parents: tuple[int, ...] = ()) -> Arrays:
     if isinstance(value, tuple | list | dict):
         parts += value.values() if isinstance(value, dict) else value
     return [array for part in parts for array in _arrays_reached(part, (*parents, id(value)))]
+
+
+def _shared_arrays(block: nn.Module) -> str | None:
+    """Blocks can pass arrays through a plain object that they share. If so, say which."""
+    for module in block.modules():
+        for name, value in vars(module).items():
+            if arrays_in(getattr(value, "__dict__", None)):
+                return f"its {name} holds arrays that are not in its state"
+    return None
 
 
 def _copy_with(tree: Any, old: list[Any], new: list[Any]) -> Any:

@@ -14,7 +14,7 @@ from ..backend.calls import original_copy, take_over
 from ..backend.trees import arrays_in, snapshot, with_arrays
 from ..core.linears import kind_of
 from ..proof.graph import are_the_same
-from ..proof.per_token import NotPerToken, prove_per_token
+from ..proof.per_token import NotPerToken, check_for_changes, prove_per_token
 from .compiled import outline
 from .patch_calls import call_matrix
 from .trunk import block_lists, find_trunk
@@ -28,6 +28,7 @@ class Head(NamedTuple):
 
     logits: Callable[[Any, mx.array], mx.array]
     params: Any  # the module, holding only the arrays that the head reads
+    check: Callable[[], None] = lambda: None  # raises if the head has changed since its proof
 
 
 UNTILED = Head(lambda _, logits: logits, None)  # for rows that are logits already
@@ -54,7 +55,8 @@ def _prove_head(module: nn.Module, prepare: Prepare, hidden: mx.array, tile: int
         return module(*args).squeeze(0)
 
     kept: Any = [array if read else None for array, read in zip(arrays, is_read, strict=True)]
-    return Head(logits, with_arrays(skeleton, kept))
+    check = check_for_changes(bind, arrays, hidden, "The output head")
+    return Head(logits, with_arrays(skeleton, kept), check)
 
 
 def _make_linears_lean(twin: nn.Module) -> None:

@@ -49,9 +49,7 @@ def token_logprobs(head: Callable[..., mx.array], hidden: mx.array, targets: mx.
     counted = targets.flatten() >= 0
     rows, ids = fill_ignored(states.reshape(targets.size, -1), targets.flatten(), counted)
     tile = tile_tokens(tiled, len(rows), logits.shape[-1])
-    losses = in_tiles(
-        partial(row_losses, tiled, _cross_entropy_with_jvp), tiled.params, rows, ids, tile
-    )
+    losses = losses_in_tiles(tiled, _cross_entropy_with_jvp, rows, ids, tile)
     return mx.where(counted, -losses, 0).reshape(targets.shape)
 
 
@@ -71,13 +69,16 @@ def tile_tokens(head: Head, tokens: int, vocabulary: int) -> int:
     return tile if tokens > GPU_TILES_IN_FLIGHT * tile else tokens
 
 
-def in_tiles(
-    losses: Callable[..., mx.array], params: Any, rows: mx.array, targets: mx.array, tile: int
-) -> mx.array:
-    """``losses(params, rows, targets)``. If tiled, it runs again in the backward pass."""
+def losses_in_tiles(head: Head, loss: Loss, rows: mx.array, targets: mx.array, tile: int) -> Any:
+    """The ``loss`` of each row. If tiled, the head runs again in the backward pass."""
+
+    def losses(params: Any, rows: mx.array, targets: mx.array) -> mx.array:
+        head.check()
+        return row_losses(head, loss, params, rows, targets)
+
     if tile >= len(rows):
-        return losses(params, rows, targets)
-    return recomputed(losses, params, rows, targets, tile=tile)
+        return row_losses(head, loss, head.params, rows, targets)
+    return recomputed(losses, head.params, rows, targets, tile=tile)
 
 
 def row_losses(head: Head, loss: Loss, params: Any, rows: mx.array, targets: mx.array) -> mx.array:

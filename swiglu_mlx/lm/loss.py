@@ -13,8 +13,8 @@ from .head import UNTILED, Head, find_head, without_blocks
 from .logprobs import (
     cross_entropy,
     fill_ignored,
-    in_tiles,
     least_tile_tokens,
+    losses_in_tiles,
     row_losses,
     tile_tokens,
     warn_if_large,
@@ -92,13 +92,13 @@ def weighted_loss(
         rows = mx.take(rows, positions.flatten(), axis=0)
     weights = mx.stop_gradient(weights.flatten().astype(mx.float32))
     rows, targets = fill_ignored(rows, targets.flatten(), weights != 0)
-    losses = partial(row_losses, head, cross_entropy)
     tile = tile_tokens(head, len(rows), logits.shape[-1])
     if tile >= len(rows) or not model.training or _trains_in_float16(head):
-        return (weights * in_tiles(losses, head.params, rows, targets, tile)).sum()
+        return (weights * losses_in_tiles(head, cross_entropy, rows, targets, tile)).sum()
     # Each tile's gradient is taken at once, so nothing runs twice. The caller's loss scale then
     # comes too late to save float16 from underflow, so the tiles have their own.
     scale = _tile_scale(weights)
+    losses = partial(row_losses, head, cross_entropy)
     total = weighted_sum(losses, head.params, rows, targets, weights=scale * weights, tile=tile)
     return total / scale
 

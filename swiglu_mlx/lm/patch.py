@@ -151,7 +151,9 @@ def _patched(module: nn.Module, role: str = "mlp") -> nn.Module:
     """Take ``module`` over. Pickles name this function, so it cannot move."""
     handler, method = _ROLES[role]
     if handler_of(module) is not handler:  # it may be at two paths
-        take_over(module, handler, method, _role=role, __reduce_ex__=_for_pickle)
+        take_over(
+            module, handler, method, _role=role, _lean_options=Settings(), __reduce_ex__=_for_pickle
+        )
     return module
 
 

@@ -7,6 +7,7 @@ recognize.py     asks those questions before any call, for patch's report
 probe.py         runs a copy of a module with stand-ins for its projections
 expressions.py   turns the ops into expressions that can be compared
 effects.py       stops the code under proof before it changes anything
+outside.py       guards against a global or a config that changes before a module runs again
 hazards.py       finds the lines of a function that could change something
 graph.py         reads the ops from MLX
 """

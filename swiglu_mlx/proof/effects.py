@@ -23,6 +23,7 @@ from ..backend.private import generator_state, overwrite_generator_state
 from ..backend.randomness import can_replay
 from ..backend.trials import trial
 from .hazards import hazards_in
+from .outside import setting_read_by
 
 _HARMLESS_BUILTINS = {
     *("abs", "all", "any", "callable", "divmod", "getattr", "hasattr", "isinstance", "len"),
@@ -36,11 +37,13 @@ class SideEffect(BaseException):  # so that the code under watch does not catch 
     """What the code was about to do."""
 
 
-def call_purely(fn: Callable[[], Any], trusted: CodeType | None = None) -> Any:
+def call_purely(
+    fn: Callable[[], Any], trusted: CodeType | None = None, may_read_outside: bool = True
+) -> Any:
     """Return ``fn()``, or raise ``SideEffect``. The code ``trusted`` may do as it likes."""
     if not _can_watch():
         raise SideEffect("this release of Python cannot watch it")
-    return _Watcher(trusted).run(fn)
+    return _Watcher(trusted, may_read_outside).run(fn)
 
 
 def call_without_drawing(fn: Callable[[], Any]) -> Any:
@@ -57,7 +60,8 @@ def call_without_drawing(fn: Callable[[], Any]) -> Any:
 
 
 class _Watcher:
-    def __init__(self, trusted: CodeType | None = None) -> None:
+    def __init__(self, trusted: CodeType | None = None, may_read_outside: bool = True) -> None:
+        self.may_read_outside = may_read_outside
         self.trusted = (trusted, nn.Module.__getattr__.__code__, _Watcher.run.__code__)
         self.made: dict[int, Any] = {}  # by id, what the code has made and so may change
 
@@ -82,6 +86,8 @@ class _Watcher:
             return None
         if name := hazards_in(frame.f_code).assigns:
             _stop(frame, f"assigns to {name}")
+        if not self.may_read_outside and (name := setting_read_by(frame)):
+            _stop(frame, f"reads {name}, which could change before the backward pass")
         for value in _values_named_by(frame):
             if _changes_unseen(value):
                 _stop(frame, f"uses a {type(value).__name__}, which it could change unseen")

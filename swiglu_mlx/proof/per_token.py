@@ -17,6 +17,7 @@ from ..backend.randomness import replaying
 from ..backend.trees import snapshot
 from .effects import SideEffect, call_purely, call_without_drawing
 from .graph import Graph, Op, count_sources, names, trace
+from .outside import refusing_changes
 
 Batch = tuple[int, int]
 Bind = Callable[[list[mx.array], mx.array, mx.array], tuple[nn.Module, tuple]]
@@ -68,6 +69,32 @@ def prove_per_token(
     if ids in read:
         raise NotPerToken("it reads the token ids")
     return [name in read for name in weight_names]
+
+
+def check_reads_nothing_outside(bind: Bind, weights: list[mx.array], hidden: mx.array) -> None:
+    """Raise ``NotPerToken`` if a proved module reads a setting that its copy does not keep."""
+    twin, args = bind(snapshot(weights), mx.zeros(hidden.shape[:-1], mx.int32), snapshot(hidden))
+    try:
+        with replaying(mx.random.key(0)):
+            call_purely(partial(twin, *args), may_read_outside=False)
+    except SideEffect as effect:
+        raise NotPerToken(f"it may not be safe to repeat ({effect})") from None
+
+
+def check_for_changes(
+    bind: Bind, weights: list[mx.array], hidden: mx.array, name: str
+) -> Callable[[], None]:
+    """A function that raises if a proved module no longer runs the ops that it runs now."""
+    rows = mx.zeros((2, 3, hidden.shape[-1]), hidden.dtype)
+    blanks = [mx.random.key(0), mx.zeros((2, 3), mx.int32), rows]
+    blanks += [mx.zeros(weight.shape, weight.dtype) for weight in weights]
+
+    def run_copy(key: mx.array, ids: mx.array, rows: mx.array, *weights: mx.array) -> Any:
+        twin, args = bind(list(weights), ids, rows)
+        with replaying(key):
+            return [twin(*args)]
+
+    return refusing_changes(lambda: _outline(trace(run_copy, blanks)), name)
 
 
 def _check_only_dropout_draws(bind: Bind, weights: list[mx.array], hidden: mx.array) -> None:

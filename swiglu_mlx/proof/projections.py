@@ -10,7 +10,7 @@ from ..backend.autodiff import is_floating
 from ..backend.calls import as_original, original_copy, take_over
 from ..backend.trees import arrays_in, with_arrays
 from ..core.linears import Repeatable, logical_shape
-from .per_token import NotPerToken, prove_per_token
+from .per_token import NotPerToken, check_for_changes, check_reads_nothing_outside, prove_per_token
 
 _SMALL_TILE = 3  # with the whole input, this brackets every tile that recompute may choose
 
@@ -84,11 +84,13 @@ def repeatable(projection: nn.Module, x: mx.array) -> Repeatable:
 
     batch = x.shape[:2] if x.ndim == 3 else (1, math.prod(x.shape[:-1]))
     hidden = mx.zeros((*batch, width), x.dtype)
-    prove_per_token(bind, arrays_in(skeleton), hidden, _SMALL_TILE, routed)
+    weights = arrays_in(skeleton)
+    prove_per_token(bind, weights, hidden, _SMALL_TILE, routed)
+    check_reads_nothing_outside(bind, weights, hidden)
     original = as_original(projection)
     if x.ndim == 3 and not routed:
         take_over(original, _call_with_a_batch_axis)
-    return Repeatable(original)
+    return Repeatable(original, check_for_changes(bind, weights, hidden, type(original).__name__))
 
 
 def _call_sorted(call: Any, projection: nn.Module, x: mx.array, experts: mx.array) -> mx.array:

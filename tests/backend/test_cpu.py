@@ -16,14 +16,16 @@ from tests.support.layers import MODES, gradients, make, ours, plain, primitives
 def on_the_cpu_at_any_size(monkeypatch):
     monkeypatch.setattr(cpu, "MIN_PRODUCTS_TO_PACE", 0)
     monkeypatch.setattr(cpu, "MIN_SIZE_FOR_TABLE", 1)
+    monkeypatch.setattr(cpu, "MIN_EVAL_TOKENS", 1)
     with mx.stream(mx.cpu):
         yield
 
 
-@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+@pytest.mark.parametrize("mode", [*MODES, "eval"])
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_transforms_see_through_the_pacing_and_the_table(transform, mode):
-    layer, x = make(**mode), mx.random.normal((6, 32))
+    layer = make("lora").eval() if mode == "eval" else make(**MODES[mode])
+    x = mx.random.normal((6, 32))
     assert_close(nested([transform], ours, layer, x), nested([transform], plain, layer, x), 2e-4)
 
 

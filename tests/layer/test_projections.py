@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten
 
 from swiglu_mlx.backend.randomness import current_key, replaying
 from swiglu_mlx.core.linears import Repeatable
-from swiglu_mlx.core.mlp import lean_linear
+from swiglu_mlx.core.mlp import eval_projection, lean_linear
 from tests.support.compare import assert_close
 from tests.support.layers import (
     MODES,
@@ -223,3 +223,9 @@ def test_weight_gradients_lose_nothing_over_many_tiles():
     one, many = (gradients(ours, layer, mx.tile(x, (n, 1)))[1][0] for n in (1, 512))
     for (_, single), (_, total) in zip(tree_flatten(one), tree_flatten(many), strict=True):
         assert mx.array_equal(total, 512 * single)
+
+
+def test_an_embeddings_bias_is_ignored_as_by_as_linear():
+    embedding, x = nn.Embedding(8, 32), mx.random.normal((40, 32))
+    embedding.bias = mx.ones(8)
+    assert_close(eval_projection(embedding, x), embedding.as_linear(x))

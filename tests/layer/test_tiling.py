@@ -31,7 +31,7 @@ def test_tiles_are_counted_over_the_flattened_batch(shape, tile, expected, monke
     ("backend", "tokens", "width", "frozen", "tile"),
     [
         (None, 950, 512, True, 960),  # under two tiles, so whole
-        (None, 1025, 512, True, 576),
+        (None, 1025, 512, True, 384),
         (None, 8192, 512, True, 512),
         (None, 8192, 64, True, 4096),
         (None, 8192, 512, False, 2048),  # as large as the sum of the weight's gradients

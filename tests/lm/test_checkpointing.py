@@ -1,5 +1,6 @@
 import warnings
 from copy import copy
+from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -172,3 +173,20 @@ def test_blocks_are_left_as_they_were_even_after_an_error():
     with pytest.raises(KeyError), checkpointing([block]):
         raise KeyError
     assert (type(block), vars(block)) == (nn.Linear, before)
+
+
+def test_a_block_that_reads_arrays_from_a_shared_object_keeps_their_gradient():
+    class Block(nn.Linear):
+        def __call__(self, x):
+            values = nn.Linear.__call__(self, x)
+            return x + mx.tanh(values + vars(self.shared).setdefault("first_values", values))
+
+    model, x = nn.Sequential(Block(4, 4), Block(4, 4)), mx.ones((3, 4))
+
+    def grads():
+        model.layers[0].shared = model.layers[1].shared = SimpleNamespace()
+        return nn.value_and_grad(model, lambda: model(x).sum())()
+
+    with pytest.warns(match="its shared holds arrays"), checkpointing(model.layers):
+        found = grads()
+    assert relative_error(found, grads()) < 1e-6

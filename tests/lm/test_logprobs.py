@@ -265,7 +265,7 @@ def test_the_peak_is_a_third_of_the_plain_form_and_grows_only_with_the_inputs():
         data = tokens((count,), vocabulary=4096)
         mx.eval(head.state, data)
         with mx.stream(mx.cpu):  # a GPU would have all these tiles in flight
-            return peak_bytes(lambda: step(fn, head, *data))
+            return peak_bytes(lambda: step(fn, head, *data), drained=True)
 
     short, long = peak(token_logprobs, 2000), peak(token_logprobs, 4000)
     assert short < peak(plain, 2000) / 3

@@ -283,3 +283,9 @@ def test_a_call_is_proved_inside_compile_and_vmap(backwards):
     for _ in range(2):
         assert compiled(x).shape == x.shape  # not evaluated, so that no kernel is built
     assert backwards == ["silu"] * 2
+
+
+def test_a_new_instance_of_a_patched_modules_class_runs():
+    mlp = MLP()
+    patch(mlp)
+    assert_close(type(mlp)().update(mlp.parameters())(tokens()), mlp(tokens()))

@@ -157,11 +157,13 @@ def test_eval_mode_exports_compiles_shapeless_and_differentiates(on_cpu, ours, t
     assert ours.count("eval_mlp") == 2  # nothing can be proved while compiling shapeless
 
 
-def test_exporting_in_training_mode_says_to_call_eval(tmp_path):
-    for module in (MLP(), Adapter(nn.Linear(DIMS, DIMS))):
-        patch(module)
-        with pytest.raises(ValueError, match=r"Call eval\(\)"):
-            mx.export_function(str(tmp_path / "f.mlxfn"), lambda x, m=module: m(x), tokens())
+def test_exporting_in_training_mode_says_to_call_eval_only_for_an_mlp(tmp_path):
+    mlp, adapter, path = MLP(), Adapter(nn.Linear(DIMS, DIMS)), str(tmp_path / "f.mlxfn")
+    patch(nn.Sequential(mlp, adapter))
+    with pytest.raises(ValueError, match=r"Call eval\(\)"):
+        mx.export_function(path, lambda x: mlp(x), tokens())
+    mx.export_function(path, lambda x: adapter(x), tokens())
+    assert_close(mx.import_function(path)(tokens())[0], adapter(tokens()))
 
 
 class Adapter(nn.Module):
