@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..backend import cpu
 from ..backend.calls import original_copy, take_over
 from ..backend.trees import arrays_in, snapshot, with_arrays
-from ..core.linears import kind_of
+from ..core.linears import as_projection, kind_of
 from ..proof.graph import are_the_same
 from ..proof.per_token import NotPerToken, check_for_changes, prove_per_token
 from .compiled import outline
@@ -63,7 +64,16 @@ def _make_linears_lean(twin: nn.Module) -> None:
     for module in twin.modules():
         if kind_of(module):
             method = "as_linear" if hasattr(module, "as_linear") else "__call__"
-            take_over(module, call_matrix, method)
+            take_over(module, _call_linear, method)
+
+
+def _call_linear(original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    match kind_of(module), args:
+        case "dense" | "quantized", [mx.array() as x] if cpu.beats_plain_matmul(x, module.weight):
+            # The backward pass follows at once, so it can share the float32 copy of the weight.
+            projection: Any = as_projection(module, x.dtype)
+            return projection.finish(projection.forward(x))
+    return call_matrix(original, module, *args, **kwargs)
 
 
 def as_head(function: Any, hidden: mx.array, tile: int) -> Head:
