@@ -23,7 +23,7 @@ from ..backend.trees import (
 
 MIN_TILE_TOKENS = 512  # fewer rows leave a GPU's matmuls waiting for their weights
 TILE_STEP = 64  # a GPU's matmuls work in blocks of this many rows
-# Metal keeps up to 1 GiB of buffers in flight whatever the tile, so smaller ones save little.
+# Metal keeps an estimated 1 GiB of buffers in flight whatever the tile, so smaller saves little.
 MIN_TILE_ELEMENTS = 2**23
 MAX_TILES = 128  # each adds to the graph, which takes time to build
 

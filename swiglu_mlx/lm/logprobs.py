@@ -17,7 +17,7 @@ from .head import UNTILED, Head, as_head
 Loss = Callable[[mx.array, mx.array], mx.array]  # of each row of logits, given its target
 
 GPU_TILE_TOKENS = 256  # each tile reads the head's weights again
-GPU_TILES_IN_FLIGHT = 3  # Metal holds the buffers of this many, so no fewer tiles save memory
+GPU_TILES_IN_FLIGHT = 3  # by estimate Metal holds this many, so fewer tiles save nothing
 
 
 def token_logprobs(head: Callable[..., mx.array], hidden: mx.array, targets: mx.array) -> mx.array:

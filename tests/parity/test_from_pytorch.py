@@ -1,4 +1,4 @@
-"""Each row of docs/from-pytorch.md, beside the PyTorch habit that it replaces."""
+"""PyTorch's everyday calls, each beside its equivalent on the layer."""
 
 from concurrent.futures import ThreadPoolExecutor
 
