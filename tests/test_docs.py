@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.mlps import uncompiled as uncompiled
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 pytestmark = pytest.mark.default_dispatch

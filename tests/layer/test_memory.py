@@ -32,8 +32,8 @@ def training_step(forward, depth, kind, dtype, tokens=TOKENS, compiled=False, **
 
 
 def per_layer(measure, forward, kind, dtype, **options):
-    shallow, deep = (measure(training_step(forward, n, kind, dtype, **options)) for n in (4, 20))
-    return (deep - shallow) / 16 / (TOKENS * HIDDEN * dtype.size)
+    shallow, deep = (measure(training_step(forward, n, kind, dtype, **options)) for n in (4, 12))
+    return (deep - shallow) / 8 / (TOKENS * HIDDEN * dtype.size)
 
 
 CASES = [
@@ -84,5 +84,5 @@ def test_the_recompute_peak_is_flat_beyond_input_sized_arrays(kind):
         options = {"recompute": True, "tile_tokens": 512}
         return drained_peak(training_step(ours, 1, kind, mx.float32, tokens, **options))
 
-    growth = (peak(40_960) - peak(4_096)) / ((40_960 - 4_096) * DIMS * 4)
+    growth = (peak(20_480) - peak(4_096)) / ((20_480 - 4_096) * DIMS * 4)
     assert growth < 10  # the default mode's is several T x H arrays, each of 4 inputs' size

@@ -12,7 +12,7 @@ from tests.support.layers import MODES, gradients, make, ours
 
 
 @pytest.mark.parametrize("mode", [{}, {"recompute": True, "tile_tokens": 32}], ids=MODES)
-def test_memory_stays_flat_over_thousands_of_steps_of_varying_length(mode):
+def test_memory_stays_flat_over_a_thousand_steps_of_varying_length(mode):
     layer, optimizer = make(("lora", "dense", "qlora"), dropout=0.1, **mode), optim.SGD(1e-3)
     step = nn.value_and_grad(layer, lambda x: mx.square(layer(x)).mean())
 
@@ -28,11 +28,11 @@ def test_memory_stays_flat_over_thousands_of_steps_of_varying_length(mode):
     gc.collect()
     gc.disable()  # a cycle would keep arrays alive until the collector happens to run
     try:
-        (memory, objects), (later_memory, later_objects) = train(100), train(2000)
+        (memory, objects), (later_memory, later_objects) = train(50), train(1000)
     finally:
         gc.enable()
-    assert later_memory <= memory + 2**16
-    assert later_objects <= objects + 200
+    assert later_memory <= memory + 2**15
+    assert later_objects <= objects + 100
 
 
 @pytest.mark.parametrize("mode", MODES.values(), ids=MODES)

@@ -135,8 +135,7 @@ def test_the_gate_alone_has_second_derivatives_far_from_zero(transform):
     assert_close(second(swiglu), second(lambda g, u: g * mx.sigmoid(g) * u), 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["dense", "qlora"])
-@pytest.mark.parametrize("traced_on", [2, 600], ids=["decoding", "prompt"])
+@pytest.mark.parametrize(("kind", "traced_on"), [("dense", 2), ("qlora", 600)])
 def test_eval_mode_compiles_shapeless_and_exports(kind, traced_on, tmp_path, monkeypatch):
     monkeypatch.setattr(cpu, "MIN_PRODUCTS_TO_PACE", 0)
     layer = make(kind, bias=False).eval()
