@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from itertools import compress
 from typing import Any
 
 import mlx.core as mx
@@ -13,7 +12,7 @@ import mlx.nn as nn
 from ..backend.autodiff import Arrays, is_floating, with_vjp
 from ..backend.calls import hand_back, take_over
 from ..backend.ordering import barrier, other_gradients_first
-from ..backend.trees import arrays_in, trainable_flags, with_trainable_arrays
+from ..backend.trees import arrays_in, trainable_arrays, with_trainable_arrays
 from ..core.recompute import recomputed
 
 
@@ -86,7 +85,7 @@ def _gradients_together(block: nn.Module, given: Arrays) -> tuple[nn.Module, Arr
         joined = with_vjp(lambda same: same, lambda _, d: barrier(d), [given[i] for i in alike])
         given = [joined[alike.index(i)] if i in alike else y for i, y in enumerate(given)]
     x, *others = given
-    weights = list(compress(arrays_in(block), trainable_flags(block)))
+    weights = trainable_arrays(block)
     x, (weights, *groups) = other_gradients_first(x, weights, *([y] for y in others))
     return with_trainable_arrays(block, weights), [x, *arrays_in(groups)]
 

@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..backend.autodiff import is_floating
-from ..backend.calls import original_class, take_over
+from ..backend.calls import original_copy, take_over
 from ..backend.randomness import can_replay, current_key, replaying
 from ..backend.trees import arrays_in, snapshot, with_arrays
 from ..layer import SwiGLU
@@ -87,9 +87,8 @@ def constants_at(model: nn.Module, width: int) -> set[Any] | None:
     A rotary embedding that stretches with the length shows here. Nothing is computed.
     None if the model cannot be traced.
     """
-    twin = snapshot(model).eval()
-    for module in twin.modules():  # undo patch, as custom functions cannot be traced
-        module.__class__ = original_class(module)
+    twin = original_copy(model).eval()
+    for module in twin.modules():
         if isinstance(module, SwiGLU):
             take_over(module, _projections_alone)
 

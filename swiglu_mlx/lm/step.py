@@ -10,7 +10,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
 
-from ..backend.trees import arrays_in
+from ..backend.trees import arrays_in, trainable_arrays
+from ..core.recompute import add_wide
 from .checkpointing import checkpointing
 from .compiled import Compiled, outline
 from .groups import GROUP_COST, Group, Row, group_of, group_rows
@@ -108,7 +109,7 @@ class Step:
     def _sum(self, fn: Callable[..., Any], groups: list[Inputs]) -> Any:
         sums = None
         for inputs in groups:
-            sums = fn(*inputs) if sums is None else tree_map(_add_in_float32, sums, fn(*inputs))
+            sums = fn(*inputs) if sums is None else tree_map(add_wide, sums, fn(*inputs))
             # Left lazy, the groups would all be in memory at once.
             mx.async_eval(sums, self._model.state, mx.random.state)
         return sums
@@ -177,11 +178,7 @@ def _inputs(group: Group, batch: mx.array, weights: mx.array) -> Inputs:
     return ids, targets.flatten()[positions], weights.flatten()[positions], positions
 
 
-def _add_in_float32(total: mx.array, term: mx.array) -> mx.array:
-    return total.astype(mx.float32) + term
-
-
 def _cost_of_sums(model: nn.Module) -> int:
     """What it costs, in positions, to keep float32 sums for the half-precision gradients."""
-    summed = sum(4 * p.size for p in arrays_in(model.trainable_parameters()) if p.itemsize < 4)
+    summed = sum(4 * p.size for p in trainable_arrays(model) if p.itemsize < 4)
     return POSITIONS_PER_MODEL * summed // sum(array.nbytes for array in arrays_in(model))
