@@ -4,6 +4,7 @@ import re
 import runpy
 from pathlib import Path
 
+import mlx.core as mx
 import pytest
 
 from tests.support.mlps import uncompiled as uncompiled
@@ -44,6 +45,7 @@ def test_links_lead_to_headings(page):
 
 
 def test_the_training_example_learns(capsys):
+    mx.enable_compile()  # it is an example of a compiled loop
     runpy.run_path(str(ROOT / "examples" / "train.py"))
     losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
     assert losses[-1] < losses[0] / 5
