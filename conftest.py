@@ -15,6 +15,6 @@ def pytest_collection_finish():
 
 
 def pytest_report_header():
-    from swiglu_mlx.backend import device
+    from swiglu_mlx import device
 
     return f"BLAS: {device.describe_blas()}"

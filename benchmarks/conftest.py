@@ -5,7 +5,7 @@ import timeit
 import mlx.core as mx
 import pytest
 
-from swiglu_mlx.backend import device
+from swiglu_mlx import device
 from swiglu_mlx.cli.measure import peak_bytes
 
 

@@ -21,7 +21,7 @@ from mlx_lm.tuner import trainer
 
 import swiglu_mlx
 from benchmarks.batches import padded_width
-from swiglu_mlx.lm.checkpointing import checkpointing
+from swiglu_mlx.step.checkpointing import checkpointing
 
 Step = Callable[[mx.array, mx.array], Any]
 UNSLOTH = importlib.util.find_spec("unsloth_zoo")

@@ -11,7 +11,7 @@ from mlx.utils import tree_flatten
 from benchmarks.models import ADAPTED_BLOCKS, RANK, SCALE, Architecture
 from benchmarks.workloads import Case, Step, build_layer
 from reference import numpy_mlp, torch_mlp
-from swiglu_mlx.backend import device
+from swiglu_mlx import device
 
 
 def _torch_device() -> str | None:

@@ -11,7 +11,7 @@ import mlx_lm
 import pytest
 from mlx_lm.tuner import datasets, trainer
 
-from swiglu_mlx.backend import device
+from swiglu_mlx import device
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "benchmarks" / "data" / "wikisql"

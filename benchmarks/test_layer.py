@@ -8,8 +8,7 @@ from mlx_lm.models import activations
 
 from benchmarks.peers import TORCH_DEVICE, numpy_step, torch_step
 from benchmarks.workloads import Case, evaluated, floor_step, mlx_step
-from swiglu_mlx import swiglu
-from swiglu_mlx.backend import device
+from swiglu_mlx import device, swiglu
 from swiglu_mlx.cli.measure import held_bytes
 
 GPU = device.gpu_backend()

@@ -14,7 +14,7 @@ from benchmarks.contenders import CONTENDERS, PEERS, compiled_step, stock_checkp
 from benchmarks.models import MODELS, Architecture, add_adapters, lazy_model
 from benchmarks.peers import TORCH_DEVICE, torch_model_step
 from benchmarks.workloads import evaluated
-from swiglu_mlx.lm.checkpointing import checkpointing
+from swiglu_mlx.step.checkpointing import checkpointing
 
 slow = pytest.mark.slow
 each_side = pytest.mark.parametrize("who", ["mlx-lm", "ours"])

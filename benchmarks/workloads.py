@@ -11,8 +11,7 @@ from mlx_lm.models.llama import MLP
 from mlx_lm.models.switch_layers import SwitchGLU
 from mlx_lm.tuner.lora import LoRALinear
 
-from swiglu_mlx import SwiGLU, patch
-from swiglu_mlx.backend import device
+from swiglu_mlx import SwiGLU, device, patch
 
 Step = Callable[[], Any]
 NAMES = ("gate_proj", "up_proj", "down_proj")

@@ -14,7 +14,7 @@ from .layer import SwiGLU, llama_hidden_dims, swiglu
 from .lm.logprobs import token_logprobs
 from .lm.loss import lm_loss
 from .lm.patch import patch, unpatch
-from .lm.step import lm_value_and_grad
+from .step import lm_value_and_grad
 from .weights import Layout
 
 __all__ = [

@@ -8,12 +8,12 @@ from typing import Any, Self
 import mlx.core as mx
 import mlx.nn as nn
 
-from .backend.exporting import refuse_export
-from .backend.trees import arrays_in, snapshot, with_arrays
 from .core.linears import logical_shape
 from .core.mlp import eval_mlp, gated_mlp, lean_pays
 from .gate import ACTIVATIONS, exportable_gate, gate_forward, matched
 from .settings import Settings, check_flag, check_floating, positive_integer
+from .transforms.exporting import refuse_export
+from .transforms.trees import arrays_in, snapshot, with_arrays
 from .weights import Layout, Weights, build_layer, load_layer, save_layer
 from .weights.layers import linear_holding
 

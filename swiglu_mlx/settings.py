@@ -6,8 +6,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from .backend.autodiff import is_floating
 from .gate import ACTIVATIONS
+from .transforms.autodiff import is_floating
 
 
 def positive_integer(name: str, value: Any) -> int:

@@ -13,7 +13,7 @@ from unittest import mock
 
 import mlx.core as mx
 
-from swiglu_mlx.backend.trees import arrays_in
+from swiglu_mlx.transforms.trees import arrays_in
 
 # The ops that only a GPU has. ``stand_in`` puts one in a graph on any device.
 STAND_INS = (

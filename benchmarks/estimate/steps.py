@@ -12,8 +12,8 @@ from mlx.utils import tree_map
 from benchmarks.batches import PUBLIC_ROWS, Batch, Row, batches, even_rows
 from benchmarks.contenders import CONTENDERS
 from benchmarks.models import MODELS, add_adapters, lazy_model
-from swiglu_mlx.backend.trees import arrays_in
 from swiglu_mlx.cli import check_layer
+from swiglu_mlx.transforms.trees import arrays_in
 
 from .graph import Op, record
 from .replay import Cost, replay

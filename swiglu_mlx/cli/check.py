@@ -11,8 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .. import __version__
-from ..backend import device
+from .. import __version__, device
 from ..gate import ACTIVATIONS, kernel_backend
 from . import check_layer
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..backend import device
-from ..backend.trees import arrays_in, map_arrays
+from .. import device
 from ..gate import ACTIVATIONS, kernel_backend
 from ..layer import SwiGLU
+from ..transforms.trees import arrays_in, map_arrays
 from .measure import cost, held_bytes, relative_error
 from .process import blas_is_slow, without_tf32
 

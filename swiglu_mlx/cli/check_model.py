@@ -11,10 +11,10 @@ import mlx.nn as nn
 from mlx_lm.tuner.trainer import default_loss, grad_checkpoint
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from ..backend.autodiff import is_floating
-from ..backend.trees import arrays_in
 from ..lm.patch import patch
-from ..lm.step import lm_value_and_grad
+from ..step import lm_value_and_grad
+from ..transforms.autodiff import is_floating
+from ..transforms.trees import arrays_in
 from .measure import cost, relative_error
 from .process import may_use_tf32, without_tf32
 from .stock import load_model, rebound

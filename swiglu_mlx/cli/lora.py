@@ -15,7 +15,7 @@ from mlx_lm.cli_ui import rprint
 from mlx_lm.tuner.datasets import load_dataset
 from mlx_lm.utils import save_config
 
-from ..backend import device
+from .. import device
 from . import process
 from .stock import load_model, one_line_errors, rebound
 from .training import Trainer

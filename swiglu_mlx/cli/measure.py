@@ -8,7 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..backend.trees import arrays_in
+from ..transforms.trees import arrays_in
 
 
 def peak_bytes(step: Callable[[], Any], drained: bool = False) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from ..backend import device
+from .. import device
 
 
 def blas_is_slow() -> bool:

@@ -19,7 +19,7 @@ from mlx_lm.tuner.trainer import iterate_batches
 from mlx_lm.utils import maybe_set_recommended_wired_limit, save_config
 
 from ..lm.patch import patch
-from ..lm.step import lm_value_and_grad
+from ..step import lm_value_and_grad
 from .stock import one_line_errors
 from .updates import Updater, sum_over_ranks
 

@@ -26,10 +26,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..backend.autodiff import with_vjp_apart
-from ..backend.ordering import delayed_until
-from ..backend.trees import arrays_in
 from ..gate import Activation, gate_backward, gate_forward
+from ..transforms.autodiff import with_vjp_apart
+from ..transforms.ordering import delayed_until
+from ..transforms.trees import arrays_in
 from .projections import Products, Projection
 
 

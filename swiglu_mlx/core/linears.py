@@ -10,10 +10,10 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..backend.calls import original_class
-from ..backend.low_rank import adapter_factors
-from ..backend.private import dropout_keep
-from ..backend.randomness import can_replay, next_key
+from ..transforms.calls import original_class
+from ..transforms.private import dropout_keep
+from ..transforms.randomness import can_replay, next_key
+from .low_rank import adapter_factors
 from .projections import Dense, DoRA, LoRA, Projection, Quantized
 
 _KINDS = {

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ..backend import cpu
-from ..backend.exporting import is_exporting, refuse_export
-from ..backend.matmul import as_rows
-from ..backend.ordering import other_gradients_first
-from ..backend.trees import trainable_arrays, with_trainable_arrays
+from ..device import cpu
 from ..gate import ACTIVATIONS, Activation, exportable_gate, gate_forward, matched
 from ..settings import Settings
+from ..transforms.exporting import is_exporting, refuse_export
+from ..transforms.ordering import other_gradients_first
+from ..transforms.trees import trainable_arrays, with_trainable_arrays
 from .backward import gate_and_multiply, multiply
 from .linears import as_projection, kind_of, logical_shape
+from .matmul import as_rows
 from .projections import DoRA, Products, Projection
 from .recompute import MIN_TILE_TOKENS, default_tile, recomputed
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Self
 
 import mlx.core as mx
 
-from ..backend.low_rank import add_update
-from ..backend.matmul import (
+from .low_rank import add_update
+from .matmul import (
     bias_grad,
     bias_rows,
     dequantized,
@@ -32,7 +32,7 @@ class Dense(NamedTuple):
 
     weight: mx.array
     bias: mx.array | None
-    experts: mx.array | None  # see backend/matmul.py
+    experts: mx.array | None  # see core/matmul.py
     dtype: mx.Dtype  # of the output
 
     def forward(self, x: mx.array) -> mx.array:

@@ -7,12 +7,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..backend import cpu
-from ..backend.autodiff import Arrays, is_floating, vjp_of_floats, with_vjp
-from ..backend.matmul import at_least_float32
-from ..backend.ordering import delayed_until
-from ..backend.randomness import can_replay, current_key, replaying
-from ..backend.trees import (
+from ..device import cpu
+from ..transforms.autodiff import Arrays, is_floating, vjp_of_floats, with_vjp
+from ..transforms.ordering import delayed_until
+from ..transforms.randomness import can_replay, current_key, replaying
+from ..transforms.trees import (
     arrays_in,
     snapshot,
     structure_of,
@@ -20,6 +19,7 @@ from ..backend.trees import (
     trainable_flags,
     with_arrays,
 )
+from .matmul import at_least_float32
 
 MIN_TILE_TOKENS = 512  # fewer rows leave a GPU's matmuls waiting for their weights
 TILE_STEP = 64  # a GPU's matmuls work in blocks of this many rows

@@ -5,9 +5,10 @@ from functools import cache, partial
 
 import mlx.core as mx
 
-from ..backend import cpu, device
-from ..backend.autodiff import with_vjp
-from ..backend.ordering import barrier
+from .. import device
+from ..device import cpu
+from ..transforms.autodiff import with_vjp
+from ..transforms.ordering import barrier
 from . import kernels, ops
 from .activations import ACTIVATIONS as ACTIVATIONS
 from .activations import Activation

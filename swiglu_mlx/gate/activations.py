@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..backend.cpu import sigmoid
+from ..device.cpu import sigmoid
 
 Partials = tuple[mx.array, mx.array, mx.array]
 

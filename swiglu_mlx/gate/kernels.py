@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..backend.trials import trial
+from ..transforms.trials import trial
 from . import ops
 from .activations import Activation
 

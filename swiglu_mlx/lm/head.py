@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..backend import cpu
-from ..backend.calls import original_copy, take_over
-from ..backend.trees import arrays_in, snapshot, with_arrays
 from ..core.linears import as_projection, kind_of
+from ..device import cpu
 from ..proof.graph import are_the_same
 from ..proof.per_token import NotPerToken, check_for_changes, prove_per_token
-from .compiled import outline
+from ..transforms.calls import original_copy, take_over
+from ..transforms.trees import arrays_in, outline, snapshot, with_arrays
 from .patch_calls import call_matrix
 from .trunk import block_lists, find_trunk
 

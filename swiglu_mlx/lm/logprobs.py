@@ -7,11 +7,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..backend import cpu, device
-from ..backend.autodiff import is_floating, vjp_of_floats, with_vjp
-from ..backend.trees import trainable_arrays
+from .. import device
 from ..core.recompute import default_tile, recomputed
+from ..device import cpu
 from ..proof.per_token import NotPerToken
+from ..transforms.autodiff import is_floating, vjp_of_floats, with_vjp
+from ..transforms.trees import trainable_arrays
 from .head import UNTILED, Head, as_head
 
 Loss = Callable[[mx.array, mx.array], mx.array]  # of each row of logits, given its target

@@ -7,8 +7,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..backend.trees import trainable_arrays
 from ..proof.per_token import NotPerToken
+from ..transforms.trees import trainable_arrays
 from .head import UNTILED, Head, find_head, without_blocks
 from .logprobs import (
     cross_entropy,

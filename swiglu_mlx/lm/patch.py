@@ -8,15 +8,22 @@ from typing import Any
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from ..backend import cpu
-from ..backend.calls import Handler, as_original, hand_back, handler_of, original_class, take_over
 from ..core.linears import kind_of, logical_shape
+from ..device import cpu
 from ..layer import SwiGLU
 from ..proof.hazards import asks_for_exact_types
 from ..proof.mlp import Unproved
 from ..proof.projections import linears_of, looks_adapted
 from ..proof.recognize import recognize, why_not_repeatable
 from ..settings import Settings, check_flag
+from ..transforms.calls import (
+    Handler,
+    as_original,
+    hand_back,
+    handler_of,
+    original_class,
+    take_over,
+)
 from .patch_calls import call_adapter, call_layer, call_matrix, call_mlp
 from .patch_report import Report
 

@@ -13,15 +13,15 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..backend import cpu
-from ..backend.calls import as_original
-from ..backend.trees import arrays_in
 from ..core.experts import eval_experts, gated_experts
 from ..core.linears import kind_of
 from ..core.mlp import eval_mlp, gated_mlp, lean_linear, lean_pays
+from ..device import cpu
 from ..proof.mlp import Recipe, Unproved, prove
 from ..proof.per_token import NotPerToken
 from ..proof.projections import linears_of, repeatable
+from ..transforms.calls import as_original
+from ..transforms.trees import arrays_in
 
 Original = Callable[..., Any]
 

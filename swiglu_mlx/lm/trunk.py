@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..backend.calls import take_over
+from ..transforms.calls import take_over
 
 
 def run_recording(model: nn.Module, ids: mx.array) -> tuple[Any, list[Any]]:

@@ -5,11 +5,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..backend.autodiff import Arrays, with_vjp
-from ..backend.ordering import delayed_until
-from ..backend.randomness import can_replay, current_key
-from ..backend.trees import arrays_in, map_arrays, snapshot
 from ..core.recompute import Tiles
+from ..transforms.autodiff import Arrays, with_vjp
+from ..transforms.ordering import delayed_until
+from ..transforms.randomness import can_replay, current_key
+from ..transforms.trees import arrays_in, map_arrays, snapshot
 
 
 def weighted_sum(

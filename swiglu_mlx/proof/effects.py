@@ -19,9 +19,9 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..backend.private import generator_state, overwrite_generator_state
-from ..backend.randomness import can_replay
-from ..backend.trials import trial
+from ..transforms.private import generator_state, overwrite_generator_state
+from ..transforms.randomness import can_replay
+from ..transforms.trials import trial
 from .hazards import hazards_in
 from .outside import setting_read_by
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ..backend.autodiff import is_floating
+from ..transforms.autodiff import is_floating
 from .graph import Op, names, stops_before, trace
 
 _RESHAPES = {"ExpandDims", "Flatten", "Reshape", "Squeeze", "Unflatten"}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ..backend.trials import trial
+from ..transforms.trials import trial
 
 
 class Node(NamedTuple):

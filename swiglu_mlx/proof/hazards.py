@@ -7,7 +7,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
-from ..backend.calls import original_class
+from ..transforms.calls import original_class
 
 _ASSIGNMENT = re.compile(r"(STORE|DELETE)_(ATTR|GLOBAL)")
 _ITEM_ASSIGNMENT = re.compile(r"(STORE|DELETE)_(SUBSCR|SLICE)")

@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..backend.autodiff import is_floating
-from ..backend.trees import arrays_in
 from ..core.linears import kind_of
 from ..gate import ACTIVATIONS
+from ..transforms.autodiff import is_floating
+from ..transforms.trees import arrays_in
 from .effects import SideEffect
 from .expressions import Value, columns, parts, results_of
 from .probe import PARAMETER, Call, Probe, output_of, probe

@@ -13,8 +13,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..backend.randomness import replaying
-from ..backend.trees import snapshot
+from ..transforms.randomness import replaying
+from ..transforms.trees import snapshot
 from .effects import SideEffect, call_purely, call_without_drawing
 from .graph import Graph, Op, count_sources, names, trace
 from .outside import refusing_changes

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..backend.calls import as_original, take_over
-from ..backend.trees import arrays_in, with_arrays
+from ..transforms.calls import as_original, take_over
+from ..transforms.trees import arrays_in, with_arrays
 from .effects import call_purely, call_without_drawing
 from .expressions import Value, results_of
 from .projections import LinearShape

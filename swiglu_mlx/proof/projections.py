@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..backend.autodiff import is_floating
-from ..backend.calls import as_original, original_copy, take_over
-from ..backend.trees import arrays_in, with_arrays
 from ..core.linears import Repeatable, logical_shape
+from ..transforms.autodiff import is_floating
+from ..transforms.calls import as_original, original_copy, take_over
+from ..transforms.trees import arrays_in, with_arrays
 from .per_token import NotPerToken, check_for_changes, check_reads_nothing_outside, prove_per_token
 
 _SMALL_TILE = 3  # with the whole input, this brackets every tile that recompute may choose

@@ -8,9 +8,9 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..backend.calls import original_class
-from ..backend.private import set_training
-from ..backend.trees import snapshot
+from ..transforms.calls import original_class
+from ..transforms.private import set_training
+from ..transforms.trees import snapshot
 from .mlp import NotGated, Recipe, Unproved, prove
 from .per_token import NotPerToken
 from .projections import LinearShape, linears_of, repeatable, shape_if_linear

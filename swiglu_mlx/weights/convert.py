@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ..backend.autodiff import is_floating
+from ..transforms.autodiff import is_floating
 from .keys import layer_keys
 from .layouts import LAYOUTS, Layout
 from .sources import Checkpoint, as_mlx

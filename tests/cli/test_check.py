@@ -9,8 +9,7 @@ import mlx.core as mx
 import pytest
 from mlx_lm.models import llama
 
-from swiglu_mlx import __version__
-from swiglu_mlx.backend import device
+from swiglu_mlx import __version__, device
 from swiglu_mlx.cli import check_layer, check_model, main, process
 from swiglu_mlx.core.mlp import lean_pays
 from swiglu_mlx.gate import ACTIVATIONS

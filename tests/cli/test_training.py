@@ -12,9 +12,9 @@ import mlx.optimizers as optim
 import pytest
 from mlx.utils import tree_flatten
 
+from swiglu_mlx import step
 from swiglu_mlx.cli import main, training
 from swiglu_mlx.cli.updates import Updater
-from swiglu_mlx.lm import step
 from tests.cli.runs import configure, trained, write_data
 from tests.support import tiny_models
 from tests.support.compare import assert_close

@@ -9,7 +9,7 @@ from benchmarks.estimate.graph import record
 from benchmarks.estimate.layouts import row_major
 from benchmarks.estimate.replay import Work, replay
 from benchmarks.estimate.stand_ins import pretend_metal
-from swiglu_mlx.backend import device
+from swiglu_mlx import device
 
 N = 64
 SIZE = 4 * N * N  # of a float32 matrix

@@ -8,9 +8,9 @@ import mlx.nn as nn
 import pytest
 from mlx.utils import tree_flatten
 
-from swiglu_mlx.backend.randomness import current_key, replaying
 from swiglu_mlx.core.linears import Repeatable
 from swiglu_mlx.core.mlp import eval_projection, lean_linear
+from swiglu_mlx.transforms.randomness import current_key, replaying
 from tests.support.compare import assert_close
 from tests.support.layers import (
     MODES,

@@ -2,7 +2,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
-from swiglu_mlx.backend import device
+from swiglu_mlx import device
 from swiglu_mlx.core import backward
 from swiglu_mlx.core.recompute import default_tile, recomputed
 from swiglu_mlx.lm.weighted_sum import weighted_sum

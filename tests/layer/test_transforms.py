@@ -7,7 +7,7 @@ import pytest
 from mlx.utils import tree_flatten, tree_map
 
 from swiglu_mlx import SwiGLU, swiglu
-from swiglu_mlx.backend import cpu
+from swiglu_mlx.device import cpu
 from tests.support.compare import assert_close
 from tests.support.layers import MODES, as_function, as_loss, gradients, make, ours, plain
 

@@ -8,12 +8,11 @@ import pytest
 from mlx_lm.tuner.dora import DoRALinear
 from mlx_lm.tuner.lora import LoRAEmbedding, LoRALinear
 
-from swiglu_mlx import token_logprobs
-from swiglu_mlx.backend import device
-from swiglu_mlx.backend.calls import take_over
+from swiglu_mlx import device, token_logprobs
 from swiglu_mlx.cli.measure import peak_bytes
 from swiglu_mlx.lm import logprobs
 from swiglu_mlx.lm.head import as_head
+from swiglu_mlx.transforms.calls import take_over
 from tests.layer.test_transforms import NESTINGS
 from tests.lm.tiles import small_tiles  # noqa: F401
 from tests.support.compare import assert_close

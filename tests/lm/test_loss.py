@@ -11,13 +11,12 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.trainer import default_loss
 
-from swiglu_mlx import patch
-from swiglu_mlx.backend import device
-from swiglu_mlx.backend.trees import arrays_in
+from swiglu_mlx import device, patch
 from swiglu_mlx.cli.measure import peak_bytes, relative_error
 from swiglu_mlx.lm import loss
-from swiglu_mlx.lm.checkpointing import checkpointing
 from swiglu_mlx.lm.loss import lm_loss, weighted_loss
+from swiglu_mlx.step.checkpointing import checkpointing
+from swiglu_mlx.transforms.trees import arrays_in
 from tests.lm import tiles
 from tests.lm.tiles import small_tiles  # noqa: F401
 from tests.support.compare import assert_close

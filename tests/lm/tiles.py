@@ -2,7 +2,7 @@
 
 import pytest
 
-from swiglu_mlx.backend import cpu
+from swiglu_mlx.device import cpu
 from swiglu_mlx.lm import logprobs, loss
 from swiglu_mlx.lm.head import UNTILED
 

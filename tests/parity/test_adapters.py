@@ -3,8 +3,8 @@
 import mlx.core as mx
 import pytest
 
-from swiglu_mlx.backend.low_rank import MAX_RANK_TO_DOUBLE
 from swiglu_mlx.core.linears import Repeatable
+from swiglu_mlx.core.low_rank import MAX_RANK_TO_DOUBLE
 from swiglu_mlx.core.mlp import gated_mlp, lean_linear
 from tests.support.layers import MODES
 from tests.support.parity import (

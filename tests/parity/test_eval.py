@@ -3,8 +3,9 @@
 import mlx.core as mx
 import pytest
 
-from swiglu_mlx.backend import cpu, device
+from swiglu_mlx import device
 from swiglu_mlx.core.mlp import lean_linear
+from swiglu_mlx.device import cpu
 from tests.support.parity import (
     HALVES,
     each_activation,

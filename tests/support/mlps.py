@@ -6,9 +6,9 @@ import pytest
 from mlx.utils import tree_flatten
 
 from swiglu_mlx import gate, patch
-from swiglu_mlx.backend.calls import as_original
 from swiglu_mlx.cli import measure
 from swiglu_mlx.core import backward
+from swiglu_mlx.transforms.calls import as_original
 
 DIMS, HIDDEN = 32, 96
 

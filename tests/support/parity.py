@@ -18,7 +18,7 @@ from mlx_lm.tuner.lora import LoRALinear, LoRASwitchLinear
 
 from reference import numpy_activations, numpy_mlp, torch_mlp
 from swiglu_mlx import SwiGLU
-from swiglu_mlx.backend.trees import arrays_in, with_arrays
+from swiglu_mlx.transforms.trees import arrays_in, with_arrays
 from tests.support.compare import assert_close, error_of, rms_error, to_numpy
 from tests.support.host_gpu import host_gpu
 from tests.support.host_gpu.products import gpu_products

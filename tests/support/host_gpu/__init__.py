@@ -11,7 +11,7 @@ from unittest import mock
 import mlx.core as mx
 import numpy as np
 
-from swiglu_mlx.backend import device
+from swiglu_mlx import device
 from swiglu_mlx.gate import kernels
 from tests.support.host_gpu.compilers import runner
 from tests.support.host_gpu.sources import source_of

@@ -7,12 +7,10 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..backend.trees import arrays_in
+from ..transforms.trees import arrays_in
 
 # Each compiled shape keeps its graph and some GPU buffers, and too many buffers end a run.
 MAX_SHAPES = 96
-
-_PLAIN = {bool, int, float, str, type(None)}
 
 
 class Compiled:
@@ -59,24 +57,3 @@ def _compile(fn: Callable[..., Any], model: nn.Module) -> Callable[..., Any]:
         return result
 
     return call
-
-
-def outline(value: Any) -> Any:
-    """What a trace takes for granted about a model: all but the numbers in its arrays."""
-    if type(value) in _PLAIN:
-        return value
-    if isinstance(value, mx.array):
-        return value.shape, value.dtype
-    if isinstance(value, nn.Module):
-        # Freezing, modes and options are attributes. patch and checkpointing replace __call__.
-        parts = [*value.values(), *vars(value).values()]
-        return type(value), type(value).__call__, [*value, *vars(value)], list(map(outline, parts))
-    if isinstance(value, dict):
-        return list(value), list(map(outline, value.values()))
-    if isinstance(value, (list, tuple)):
-        return list(map(outline, value))
-    if isinstance(value, set):
-        return set(value)
-    # A config, say. Its parts are compared by identity, and held so that no id is used again.
-    parts = [value, *getattr(value, "__dict__", {}).values()]
-    return list(map(id, parts)), parts

@@ -1,6 +1,6 @@
 import mlx.core as mx
 
-from swiglu_mlx.backend.ordering import other_gradients_first
+from swiglu_mlx.transforms.ordering import other_gradients_first
 
 
 def test_d_x_survives_a_vmap_over_only_one_group():

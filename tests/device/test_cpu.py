@@ -4,9 +4,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from swiglu_mlx.backend import cpu
-from swiglu_mlx.backend.matmul import matmul
 from swiglu_mlx.cli.measure import peak_bytes
+from swiglu_mlx.core.matmul import matmul
+from swiglu_mlx.device import cpu
 from tests.layer.test_transforms import TRANSFORMS, nested
 from tests.support.compare import assert_close
 from tests.support.layers import MODES, gradients, make, ours, plain, primitives

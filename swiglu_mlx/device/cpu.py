@@ -9,9 +9,9 @@ from functools import cache, partial
 import mlx.core as mx
 import mlx.nn as nn
 
-from . import device
-from .autodiff import with_vjp
-from .ordering import barrier
+from .. import device
+from ..transforms.autodiff import with_vjp
+from ..transforms.ordering import barrier
 
 # With fewer rows per matrix, converting it to float32 can cost more than BLAS saves.
 MIN_ROWS_TO_WIDEN = 4

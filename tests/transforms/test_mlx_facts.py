@@ -3,9 +3,9 @@
 import mlx.core as mx
 import pytest
 
-from swiglu_mlx.backend.autodiff import with_vjp
-from swiglu_mlx.backend.ordering import barrier
-from swiglu_mlx.backend.randomness import current_key, next_key, replaying
+from swiglu_mlx.transforms.autodiff import with_vjp
+from swiglu_mlx.transforms.ordering import barrier
+from swiglu_mlx.transforms.randomness import current_key, next_key, replaying
 from tests.support.layers import matmuls
 
 

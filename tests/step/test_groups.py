@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from swiglu_mlx.lm.groups import GROUP_COST, Row, group_rows, round_width
+from swiglu_mlx.step.groups import GROUP_COST, Row, group_rows, round_width
 
 
 def shapes(widths, batch_width=2048, max_tokens=2048):

@@ -10,13 +10,13 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
 
-from ..backend.trees import arrays_in, trainable_arrays
 from ..core.recompute import add_wide
+from ..lm.loss import Lengths, counted_positions, weighted_loss
+from ..transforms.trees import arrays_in, outline, trainable_arrays
 from .checkpointing import checkpointing
-from .compiled import Compiled, outline
+from .compiled import Compiled
 from .groups import GROUP_COST, Group, Row, group_of, group_rows
 from .independence import Independence
-from .loss import Lengths, counted_positions, weighted_loss
 
 # Float32 sums as large as the model take about the memory that this many positions do.
 POSITIONS_PER_MODEL = 1024

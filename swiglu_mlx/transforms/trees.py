@@ -8,6 +8,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+_PLAIN = {bool, int, float, str, type(None)}
+
 
 def map_arrays(fn: Callable[[mx.array, bool], Any], tree: Any, trainable: bool = True) -> Any:
     """Copy a tree of modules and containers, with ``fn(array, is_trainable)`` for each array."""
@@ -67,3 +69,24 @@ def with_trainable_arrays(tree: Any, arrays: Iterable[mx.array]) -> Any:
     """A copy of ``tree`` that holds ``arrays`` in place of its trainable ones."""
     remaining = iter(arrays)
     return map_arrays(lambda array, trainable: next(remaining) if trainable else array, tree)
+
+
+def outline(value: Any) -> Any:
+    """What a trace takes for granted about a model: all but the numbers in its arrays."""
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, mx.array):
+        return value.shape, value.dtype
+    if isinstance(value, nn.Module):
+        # Freezing, modes and options are attributes. patch and checkpointing replace __call__.
+        parts = [*value.values(), *vars(value).values()]
+        return type(value), type(value).__call__, [*value, *vars(value)], list(map(outline, parts))
+    if isinstance(value, dict):
+        return list(value), list(map(outline, value.values()))
+    if isinstance(value, (list, tuple)):
+        return list(map(outline, value))
+    if isinstance(value, set):
+        return set(value)
+    # A config, say. Its parts are compared by identity, and held so that no id is used again.
+    parts = [value, *getattr(value, "__dict__", {}).values()]
+    return list(map(id, parts)), parts

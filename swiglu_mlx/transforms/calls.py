@@ -1,6 +1,7 @@
 """Take over the calls of one module, leaving its class and that class's other instances alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -26,6 +27,30 @@ def hand_back(module: nn.Module, handler: Handler) -> None:
     """Undo ``take_over``, if ``handler`` was the last to take over ``module``."""
     if handler_of(module) is handler:
         module.__class__ = type(module).__mro__[1]
+
+
+@contextmanager
+def intercepting(modules: Iterable[nn.Module], handler: Handler) -> Iterator[None]:
+    """Inside, the calls of these modules go to ``handler``, which may be a closure. It nests."""
+    with ExitStack() as undo:
+        for module in {id(module): module for module in modules}.values():
+            kind = type(module)
+            depth = sum("_handler" in vars(base) for base in kind.__mro__)
+            module.__class__ = _subclass(kind, _interceptor(depth), "__call__")
+            vars(module)[f"_interceptor_{depth}"] = handler
+            undo.callback(vars(module).pop, f"_interceptor_{depth}")
+            undo.callback(object.__setattr__, module, "__class__", kind)
+        yield
+
+
+@cache
+def _interceptor(depth: int) -> Handler:
+    """Classes are slow to make and to collect, so all the closures at one depth share theirs."""
+
+    def handler(call: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return vars(module)[f"_interceptor_{depth}"](call, module, *args, **kwargs)
+
+    return handler
 
 
 def handler_of(module: Any) -> Handler | None:

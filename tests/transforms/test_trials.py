@@ -7,7 +7,7 @@ import mlx.nn as nn
 import pytest
 
 from swiglu_mlx import SwiGLU
-from swiglu_mlx.backend import private, randomness
+from swiglu_mlx.transforms import private, randomness
 from tests.support.compare import assert_close
 from tests.support.layers import MODES, gradients, make, ours, plain
 

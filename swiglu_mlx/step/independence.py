@@ -8,12 +8,12 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..backend.autodiff import is_floating
-from ..backend.calls import original_copy, take_over
-from ..backend.randomness import can_replay, current_key, replaying
-from ..backend.trees import arrays_in, snapshot, with_arrays
 from ..layer import SwiGLU
 from ..proof.graph import trace
+from ..transforms.autodiff import is_floating
+from ..transforms.calls import original_copy, take_over
+from ..transforms.randomness import can_replay, current_key, replaying
+from ..transforms.trees import arrays_in, snapshot, with_arrays
 
 TRIAL_SHAPE = (2, 12)
 # The start of the last row. An odd length ends inside any block of tokens that see each other.

@@ -7,8 +7,8 @@ blocks wider than such ranks, so the second copy should cost next to nothing.
 
 import mlx.core as mx
 
-from . import cpu
-from .autodiff import with_vjp
+from ..device import cpu
+from ..transforms.autodiff import with_vjp
 from .matmul import as_rows, matmul
 
 MAX_RANK_TO_DOUBLE = 32  # above it, the second copy would cost more than float32 does

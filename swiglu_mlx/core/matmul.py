@@ -10,7 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from . import cpu
+from ..device import cpu
 
 
 def at_least_float32(x: mx.array) -> mx.array:

@@ -11,9 +11,10 @@ from mlx_lm.tuner.trainer import default_loss
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from swiglu_mlx import SwiGLU, lm_value_and_grad, patch, unpatch
+from swiglu_mlx import step as step_module
 from swiglu_mlx.cli.measure import peak_bytes, relative_error
-from swiglu_mlx.lm import compiled
-from swiglu_mlx.lm import step as step_module
+from swiglu_mlx.step import compiled
+from swiglu_mlx.transforms.trees import outline
 from tests.support import architectures
 from tests.support.compare import assert_close
 from tests.support.mlps import uncompiled as uncompiled
@@ -351,12 +352,12 @@ def test_patching_adapting_and_configs_change_the_outline_and_running_does_not()
         lambda model: setattr(model.args, "rope_theta", 5.0),
     ]
     for change in changes:
-        before = compiled.outline(model)
+        before = outline(model)
         change(model)
-        after = compiled.outline(model)
+        after = outline(model)
         assert after != before
         lm_value_and_grad(model, checkpoint=True)(uneven_batch()[0][:2, :9])
-        assert compiled.outline(model) == after
+        assert outline(model) == after
 
 
 def test_dropout_differs_between_groups_and_steps_and_follows_the_seed(traces):

@@ -1,1 +1,0 @@
-"""What MLX does not promise or does oddly, and what each device needs."""
