@@ -22,7 +22,7 @@ from .logprobs import (
 from .trunk import run_recording
 from .weighted_sum import weighted_sum
 
-Lengths = mx.array | Sequence[Sequence[int]] | None
+Lengths = mx.array | Sequence[Sequence[int]] | Sequence[int] | None
 
 # The largest weight of a token inside a tile, as a loss scale of 65,536 gives at 2,048 tokens.
 # Float16 then keeps probabilities down to 1e-9, and has room for the head to amplify 2,000 times.
@@ -31,7 +31,7 @@ _REMEDY = "To tile it, pass its head and hidden states to token_logprobs(head, h
 
 
 def lm_loss(
-    model: nn.Module, batch: mx.array, lengths: Lengths = None
+    model: nn.Module, batch: mx.array, lengths: Lengths = None, *, weights: mx.array | None = None
 ) -> tuple[mx.array, mx.array]:
     """The mean cross-entropy of each next token. It stands in for mlx-lm's ``default_loss``.
 
@@ -42,18 +42,24 @@ def lm_loss(
         model: Maps token ids, (batch, length), to logits, (batch, length, vocabulary).
         batch: Token ids, (batch, length + 1).
         lengths: The first and the last position to predict in each sequence, (batch, 2), or in
-            all of them, (1, 2). Default: every position.
+            all of them, (2,). Default: every position.
+        weights: What to multiply the loss of predicting each token of ``batch`` by: booleans, or
+            numbers of either sign. A token whose weight is 0 does not count. Default: 1.
 
     Returns:
-        The loss in float32, and the number of tokens that it covers. With none, the loss is 0.
+        The loss in float32, and the number of tokens that count. With none, the loss is 0.
     """
-    counted = counted_positions(batch, lengths)
-    count = counted.sum()
-    return weighted_loss(model, batch[:, :-1], batch[:, 1:], counted / mx.maximum(count, 1)), count
+    bounds = checked_bounds(batch, lengths, weights).reshape(-1, 2)
+    position = mx.arange(1, batch.shape[1])
+    within = (bounds[:, :1] <= position) & (position <= bounds[:, 1:])
+    given = mx.ones(batch.shape) if weights is None else weights.astype(mx.float32)
+    weights = mx.where(within, given[:, 1:], 0)
+    count = (weights != 0).sum()
+    return weighted_loss(model, batch[:, :-1], batch[:, 1:], weights / mx.maximum(count, 1)), count
 
 
-def counted_positions(batch: mx.array, lengths: Lengths = None) -> mx.array:
-    """Which of the targets, ``batch[:, 1:]``, count. This checks the arguments of ``lm_loss``."""
+def checked_bounds(batch: mx.array, lengths: Lengths, weights: mx.array | None) -> mx.array:
+    """Check the arguments of ``lm_loss``, and return ``lengths`` as an array. It runs no op."""
     if not isinstance(batch, mx.array):
         raise TypeError(f"Expected batch to be an mx.array, received {type(batch).__name__}.")
     if batch.ndim != 2 or not mx.issubdtype(batch.dtype, mx.integer) or batch[:, 1:].size == 0:
@@ -61,13 +67,18 @@ def counted_positions(batch: mx.array, lengths: Lengths = None) -> mx.array:
             "Expected batch to be integer token ids of shape (batch, length), with a length of at "
             f"least 2, received {batch.dtype} of shape {batch.shape}."
         )
+    if not isinstance(weights, mx.array | None):
+        raise TypeError(f"Expected weights to be an mx.array, received {type(weights).__name__}.")
+    if weights is not None and weights.shape != batch.shape:
+        raise ValueError(
+            f"Expected weights of shape {batch.shape}, like batch, received {weights.shape}."
+        )
     size, length = batch.shape
-    bounds = mx.array([[1, length - 1]] if lengths is None else lengths)  # type: ignore[arg-type]
-    if bounds.shape not in ((size, 2), (1, 2)):
-        raise ValueError(f"Expected lengths of shape {(size, 2)}, received {bounds.shape}.")
-    position = mx.arange(1, length)
-    counted = (bounds[:, :1] <= position) & (position <= bounds[:, 1:])
-    return mx.broadcast_to(counted, (size, length - 1))
+    given: Any = [1, length - 1] if lengths is None else lengths
+    bounds = given if isinstance(given, mx.array) else mx.array(given)
+    if bounds.shape not in ((size, 2), (1, 2), (2,)):
+        raise ValueError(f"Expected lengths of shape {(size, 2)} or (2,), received {bounds.shape}.")
+    return bounds
 
 
 def weighted_loss(

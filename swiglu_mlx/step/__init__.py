@@ -11,7 +11,7 @@ import mlx.nn as nn
 from mlx.utils import tree_map
 
 from ..core.recompute import add_wide
-from ..lm.loss import Lengths, counted_positions, weighted_loss
+from ..lm.loss import Lengths, checked_bounds, weighted_loss
 from ..transforms.trees import arrays_in, outline, trainable_arrays
 from .checkpointing import checkpointing
 from .compiled import Compiled
@@ -66,9 +66,11 @@ class Step:
         self._runners: dict[bool, _Runner] = {}  # by mode, so that validating drops no trace
         self.positions_given = self.positions_run = self.positions_scored = 0
 
-    def __call__(self, batch: mx.array, lengths: Lengths = None) -> tuple[Loss, Any]:
+    def __call__(
+        self, batch: mx.array, lengths: Lengths = None, *, weights: mx.array | None = None
+    ) -> tuple[Loss, Any]:
         runner = self._runner()
-        groups, count = self._cut(runner, batch, lengths)
+        groups, count = self._cut(runner, batch, lengths, weights)
         if not groups:
             zeros = tree_map(mx.zeros_like, self._model.trainable_parameters())
             return (mx.array(0.0), count), zeros
@@ -78,9 +80,20 @@ class Step:
             grads = tree_map(lambda total, param: total.astype(param.dtype), grads, params)
         return (loss, count), grads
 
-    def loss(self, batch: mx.array, lengths: Lengths = None) -> Loss:
+    def accumulate(self, batches: list[tuple[mx.array, mx.array]]) -> tuple[Loss, Any]:
+        """The step for several ``(batch, weights)`` as one batch. Their widths may differ."""
+        width = max(batch.shape[1] for batch, _ in batches)
+        batch, weights = (
+            mx.concatenate([mx.pad(a, [(0, 0), (0, width - a.shape[1])]) for a in arrays])
+            for arrays in zip(*batches, strict=True)
+        )
+        return self(batch, weights=weights)
+
+    def loss(
+        self, batch: mx.array, lengths: Lengths = None, *, weights: mx.array | None = None
+    ) -> Loss:
         """The loss alone, from the same groups, in the model's current mode."""
-        groups, count = self._cut(self._runner(), batch, lengths)
+        groups, count = self._cut(self._runner(), batch, lengths, weights)
         if not groups:
             return mx.array(0.0), count
         return self._sum(partial(weighted_loss, self._model), groups), count
@@ -92,10 +105,15 @@ class Step:
         return self._runners[mode]
 
     def _cut(
-        self, runner: "_Runner", batch: mx.array, lengths: Lengths
+        self, runner: "_Runner", batch: mx.array, lengths: Lengths, weights: mx.array | None
     ) -> tuple[list[Inputs], mx.array]:
         """The inputs of each group, and how many tokens count in all."""
-        counted = counted_positions(batch, lengths)
+        bounds = checked_bounds(batch, lengths, weights).reshape(-1, 2)
+        position = mx.arange(1, batch.shape[1])
+        within = (bounds[:, :1] <= position) & (position <= bounds[:, 1:])
+        given = mx.ones(batch.shape) if weights is None else weights.astype(mx.float32)
+        weights = mx.where(within, given[:, 1:], 0)
+        counted = weights != 0
         _refuse_tracing(batch, counted, self._model.state)
         groups = runner.groups(_rows(counted), counted.shape[1])
         self.positions_given += counted.size
@@ -103,7 +121,7 @@ class Step:
         self.positions_scored += sum(group.scored for group in groups)
         # Each token's weight is its share of the whole batch, so the groups' results just add up.
         count = counted.sum()
-        weights = counted / count
+        weights = weights / count
         return [_inputs(group, batch, weights) for group in groups], count
 
     def _sum(self, fn: Callable[..., Any], groups: list[Inputs]) -> Any:
@@ -173,7 +191,7 @@ def _inputs(group: Group, batch: mx.array, weights: mx.array) -> Inputs:
     ids, targets = tokens[:, :-1], tokens[:, 1:]
     if group.scored == ids.size:
         return ids, targets, weights
-    counted_first = mx.argsort(-weights.flatten()).astype(mx.int32)
+    counted_first = mx.argsort(-weights.flatten().abs()).astype(mx.int32)
     positions = counted_first[: group.scored]
     return ids, targets.flatten()[positions], weights.flatten()[positions], positions
 

@@ -231,7 +231,7 @@ def test_a_model_with_no_trunk_warns_once():
 
 def test_bad_shapes_are_refused():
     model, (ids, lengths) = Custom(), batch()
-    with pytest.raises(ValueError, match=r"lengths of shape \(3, 2\), received \(3,\)"):
+    with pytest.raises(ValueError, match=r"lengths of shape \(3, 2\) or .*, received \(3,\)"):
         lm_loss(model, ids, lengths[:, 1])
     with pytest.raises(ValueError, match=r"integer token ids.*received.*float32"):
         lm_loss(model, ids.astype(mx.float32), lengths)
