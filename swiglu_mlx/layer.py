@@ -93,7 +93,7 @@ class SwiGLU(nn.Module):
         if x.shape[-1:] != (self.dims,):
             raise ValueError(f"Expected x of shape (..., {self.dims}), received {x.shape}.")
         layers = self.gate_proj, self.up_proj, self.down_proj
-        if self.training and lean_pays(x, self.settings.recompute):
+        if self.training and lean_pays(x, self.settings.recomputes()):
             return gated_mlp(layers, x, self.settings)
         return eval_mlp(layers, x, self.settings.activation)
 

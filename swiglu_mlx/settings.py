@@ -1,5 +1,8 @@
 """The options of a gated MLP, and the checks on what users pass."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -8,6 +11,8 @@ import mlx.core as mx
 
 from .gate import ACTIVATIONS
 from .transforms.autodiff import is_floating
+
+_recompute_everywhere = ContextVar("recompute_everywhere", default=False)
 
 
 def positive_integer(name: str, value: Any) -> int:
@@ -51,3 +56,17 @@ class Settings:
                     f"Expected recompute=True with tile_tokens={self.tile_tokens}, received "
                     "recompute=False: only that mode works in tiles."
                 )
+
+    def recomputes(self) -> bool:
+        """Whether a call made now holds only its input."""
+        return self.recompute or _recompute_everywhere.get()
+
+
+@contextmanager
+def recomputing() -> Iterator[None]:
+    """Inside, each SwiGLU layer and patched MLP acts as if it had ``recompute=True``."""
+    token = _recompute_everywhere.set(True)
+    try:
+        yield
+    finally:
+        _recompute_everywhere.reset(token)

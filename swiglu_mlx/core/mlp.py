@@ -110,7 +110,7 @@ def maybe_recomputed(
     """
     refuse_export()
     x, layers = _weight_gradients_first(x, layers)
-    if not settings.recompute:
+    if not settings.recomputes():
         return mlp(layers, x, *expert_indices)
     if unknown := [type(layer).__name__ for layer in layers if kind_of(layer) is None]:
         message = f"recompute=True is ignored: a {unknown[0]} may not be safe to run twice."

@@ -45,7 +45,7 @@ def call_mlp(original: Original, module: nn.Module, *args: Any, **kwargs: Any) -
 def call_layer(original: Original, layer: nn.Module, x: mx.array) -> mx.array:
     """Our own ``SwiGLU`` with projections of unknown class, which it cannot prove for itself."""
     twin = as_original(layer)
-    if layer.training and isinstance(x, mx.array) and lean_pays(x, layer.settings.recompute):
+    if layer.training and isinstance(x, mx.array) and lean_pays(x, layer.settings.recomputes()):
         for name in linears_of(layer):
             twin[name] = _marked_if_repeatable(layer[name], x)
     return original(twin, x)
@@ -71,7 +71,7 @@ def _is_worth_a_proof(module: nn.Module, x: mx.array, *others: mx.array) -> bool
     if others and cpu.only_we_can_run(module):
         return True
     if module.training:
-        return lean_pays(x, module._lean_options.recompute)
+        return lean_pays(x, module._lean_options.recomputes())
     return cpu.eval_pays(x) and cpu.eval_pays_for_a_proof(x, arrays_in(module))
 
 

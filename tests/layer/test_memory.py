@@ -7,7 +7,9 @@ import mlx.nn as nn
 import pytest
 
 from swiglu_mlx.cli.measure import held_bytes, peak_bytes
-from tests.support.layers import as_loss, make, ours, plain
+from swiglu_mlx.core.recompute import recomputed
+from swiglu_mlx.settings import recomputing
+from tests.support.layers import as_loss, gradients, make, matmuls, ours, plain
 
 drained_peak = partial(peak_bytes, drained=True)  # Metal's buffers in flight would hide these
 
@@ -56,6 +58,25 @@ def test_a_layer_holds_its_input_gate_and_up_or_only_its_input(
     if kind != "dense" and not recompute:
         arrays += 2 * LOW  # in float32, or at twice the rank
     assert held == pytest.approx(arrays, abs=0.1)
+
+
+def test_recompute_can_be_forced_for_a_while():
+    def forced(layer, x):
+        with recomputing():
+            return layer(x)
+
+    assert per_layer(held_bytes, forced, "dense", mx.float32) == pytest.approx(X, abs=0.1)
+    assert per_layer(held_bytes, ours, "dense", mx.float32) == pytest.approx(2 + X, abs=0.1)
+
+
+def test_forced_recompute_reaches_the_second_run_of_a_checkpoint():
+    def forced(layer, x):
+        with recomputing():
+            return recomputed(ours, layer, x)
+
+    x = mx.ones((4, 32))
+    expected = gradients(partial(recomputed, ours), make(recompute=True), x)
+    assert matmuls(gradients(forced, make(), x)) == matmuls(expected)
 
 
 @each_form
