@@ -7,11 +7,9 @@ blocks wider than such ranks, so the second copy should cost next to nothing.
 
 import mlx.core as mx
 
-from ..device import cpu
+from .. import device
 from ..transforms.autodiff import with_vjp
 from .matmul import as_rows, matmul
-
-MAX_RANK_TO_DOUBLE = 32  # above it, the second copy would cost more than float32 does
 
 
 def adapter_factors(
@@ -36,7 +34,7 @@ def add_update(
 
 
 def _doubling_pays(b: mx.array) -> bool:
-    return b.shape[-1] <= MAX_RANK_TO_DOUBLE and not cpu.is_current()
+    return b.shape[-1] <= device.traits().max_rank_to_double
 
 
 def _rounded_twice(array: mx.array, scale: float, dtype: mx.Dtype, axis: int) -> mx.array:

@@ -10,7 +10,9 @@ from typing import Any
 
 import mlx.core as mx
 
+from .. import device
 from ..device import cpu
+from ..transforms.autodiff import ordinary_ops_only
 
 
 def at_least_float32(x: mx.array) -> mx.array:
@@ -28,11 +30,11 @@ def matmul(
     x = cpu.widened(x, matrix)
     dtype = mx.result_type(x, matrix)
     x, matrix = x.astype(dtype), matrix.astype(dtype)
-    if plus is not None and cpu.is_current():
+    if plus is not None and device.is_cpu():
         plus = plus.astype(mx.result_type(plus, dtype))
     if experts is not None:
         product = mx.gather_mm(x, matrix, rhs_indices=experts, sorted_indices=True)
-    elif plus is not None and plus.dtype == dtype and not cpu.ordinary_ops_only():
+    elif plus is not None and plus.dtype == dtype and not ordinary_ops_only():
         # Not in eval mode: addmm's vmap and shapeless export go wrong where an add's do not.
         product, plus = mx.addmm(plus, x, matrix), None
     else:
@@ -47,7 +49,7 @@ def quantized_matmul(
 ) -> mx.array:
     """``x @ matrix`` or ``x @ matrix.T``, where ``packed`` is its codes, scales and biases."""
     codes, scales, biases = packed
-    if cpu.blas_pays(x, codes):
+    if device.converting_pays(x, codes):
         matrix = dequantized(codes, scales, biases, **format)
         return matmul(x, matrix.swapaxes(-1, -2) if transpose else matrix, experts)
     if experts is None:
@@ -63,7 +65,7 @@ def dequantized(
     """``mx.dequantize`` to float32."""
     if biases is not None:
         scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
-        if format["bits"] == 4 and cpu.is_current():
+        if format["bits"] == 4 and device.is_cpu():
             return cpu.dequantize_4_bits(weight, scales, biases)
     return mx.dequantize(weight, scales, biases, dtype=mx.float32, **format)
 

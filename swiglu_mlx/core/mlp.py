@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ..device import cpu
+from .. import device
 from ..gate import ACTIVATIONS, Activation, exportable_gate, gate_forward, matched
 from ..settings import Settings
+from ..transforms.autodiff import exportable
 from ..transforms.exporting import is_exporting, refuse_export
 from ..transforms.ordering import other_gradients_first
 from ..transforms.trees import trainable_arrays, with_trainable_arrays
@@ -26,8 +27,6 @@ Layers = Sequence[Any]
 
 # Below this many elements in the input, Python's overhead outweighs the memory saved.
 SMALL_INPUT = 2**16
-# Each tile launches all the MLP's kernels, and reads its weights, again.
-MIN_GPU_TILE_TOKENS = 1024
 
 
 class Started(NamedTuple):
@@ -42,7 +41,7 @@ class Started(NamedTuple):
 
 def lean_pays(x: mx.array, recompute: bool = False) -> bool:
     """Whether to train on ``x`` with the lean backward pass, rather than with plain autodiff."""
-    return recompute or x.size * cpu.expected_speedup(x) >= SMALL_INPUT
+    return recompute or x.size * device.matmul_speedup(x) >= SMALL_INPUT
 
 
 def gated_mlp(layers: Layers, x: mx.array, settings: Settings, up_first: bool = False) -> mx.array:
@@ -57,7 +56,7 @@ def gated_mlp(layers: Layers, x: mx.array, settings: Settings, up_first: bool = 
 
 def eval_mlp(layers: Layers, x: mx.array, activation: str, up_first: bool = False) -> mx.array:
     """The MLP in ordinary ops, which export, compile shapeless and differentiate."""
-    project = eval_projection if cpu.eval_pays(x) else _call
+    project = eval_projection if device.eval_pays(x) else _call
     gate, up = split_if_fused([project(layer, x) for layer in layers[:-1]], up_first)
     return project(layers[-1], exportable_gate(ACTIVATIONS[activation], gate, up))
 
@@ -77,11 +76,11 @@ def lean_linear(module: Any, x: mx.array) -> mx.array | None:
 def _gains(module: Any, x: Any) -> bool:
     if not (isinstance(x, mx.array) and x.dtype in (mx.float32, mx.bfloat16, mx.float16)):
         return False
-    if not (lean_pays(x) if module.training else cpu.eval_pays(x)):
+    if not (lean_pays(x) if module.training else device.eval_pays(x)):
         return False
     match kind_of(module):
         case "dense" | "quantized":  # autodiff holds only x for these too
-            return cpu.beats_plain_matmul(x, module["weight"])
+            return device.converting_pays(x, module["weight"])
         case "repeatable":
             return module.training
         case kind:
@@ -93,7 +92,7 @@ def eval_projection(layer: Any, x: mx.array, experts: mx.array | None = None) ->
     projection = as_projection(layer, x.dtype, experts)
     if projection is None:
         return _call(layer, x, experts)
-    with cpu.exportable():
+    with exportable():
         return projection.finish(projection.forward(x))
 
 
@@ -195,7 +194,6 @@ def _weight_gradients_first(x: mx.array, layers: Layers) -> tuple[mx.array, Laye
 def _default_tile(layers: Layers, x: mx.array, expert_indices: mx.array | None = None) -> int:
     *experts, _, hidden = logical_shape(layers[-1])
     if expert_indices is None:
-        least = MIN_TILE_TOKENS if cpu.is_current() else MIN_GPU_TILE_TOKENS
-        return default_tile(len(x), hidden, layers, least)
+        return default_tile(len(x), hidden, layers, device.traits().min_mlp_tile_tokens)
     k = expert_indices.shape[-1]
     return default_tile(len(x), k * hidden, layers, least=MIN_TILE_TOKENS * experts[0] // k)

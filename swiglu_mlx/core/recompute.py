@@ -8,7 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..device import cpu
+from .. import device
 from ..transforms.autodiff import Arrays, is_floating, vjp_of_floats, with_vjp
 from ..transforms.ordering import delayed_until
 from ..transforms.randomness import can_replay, current_key, replaying
@@ -24,8 +24,6 @@ from .matmul import at_least_float32
 
 MIN_TILE_TOKENS = 512  # fewer rows leave a GPU's matmuls waiting for their weights
 TILE_STEP = 64  # a GPU's matmuls work in blocks of this many rows
-# Metal keeps an estimated 1 GiB of buffers in flight whatever the tile, so smaller saves little.
-MIN_TILE_ELEMENTS = 2**23
 MAX_TILES = 128  # each adds to the graph, which takes time to build
 
 
@@ -37,8 +35,7 @@ def default_tile(tokens: int, width: int, shared: Any, least: int = MIN_TILE_TOK
     are cut evenly.
     """
     trained = sum(array.size for array in trainable_arrays(shared))
-    elements = cpu.MIN_TILE_ELEMENTS if cpu.is_current() else MIN_TILE_ELEMENTS
-    least = max(least, max(trained, elements) // width)
+    least = max(least, max(trained, device.traits().min_tile_elements) // width)
     steps = max(1, math.ceil(tokens / TILE_STEP))
     steps_per_tile = math.ceil(least / TILE_STEP)
     tiles = 1 if steps < 2 * steps_per_tile else min(math.ceil(steps / steps_per_tile), MAX_TILES)

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from .. import device
 from ..device import cpu
-from ..transforms.autodiff import with_vjp
+from ..transforms.autodiff import exportable, with_vjp
 from ..transforms.ordering import barrier
 from . import kernels, ops
 from .activations import ACTIVATIONS as ACTIVATIONS
@@ -54,7 +54,7 @@ def _compiled_ops(activation: Activation, _uses_table: bool) -> Callable[..., mx
     """A shapeless function keeps the route of its first call, so each route has its own."""
 
     def hidden(gate: mx.array, up: mx.array) -> mx.array:
-        with cpu.exportable():
+        with exportable():
             return ops.plain(activation, gate, up)[0]
 
     return mx.compile(hidden, shapeless=True)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
+from .. import device
 from ..core.linears import as_projection, kind_of
-from ..device import cpu
 from ..proof.graph import are_the_same
 from ..proof.per_token import NotPerToken, check_for_changes, prove_per_token
 from ..transforms.calls import original_copy, take_over
@@ -68,7 +68,7 @@ def _make_linears_lean(twin: nn.Module) -> None:
 
 def _call_linear(original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     match kind_of(module), args:
-        case "dense" | "quantized", [mx.array() as x] if cpu.beats_plain_matmul(x, module.weight):
+        case "dense" | "quantized", [mx.array() as x] if device.converting_pays(x, module.weight):
             # The backward pass follows at once, so it can share the float32 copy of the weight.
             projection: Any = as_projection(module, x.dtype)
             return projection.finish(projection.forward(x))

@@ -9,16 +9,12 @@ import mlx.core as mx
 
 from .. import device
 from ..core.recompute import default_tile, recomputed
-from ..device import cpu
 from ..proof.per_token import NotPerToken
 from ..transforms.autodiff import is_floating, vjp_of_floats, with_vjp
 from ..transforms.trees import trainable_arrays
 from .head import UNTILED, Head, as_head
 
 Loss = Callable[[mx.array, mx.array], mx.array]  # of each row of logits, given its target
-
-GPU_TILE_TOKENS = 256  # each tile reads the head's weights again
-GPU_TILES_IN_FLIGHT = 3  # by estimate Metal holds this many, so fewer tiles save nothing
 
 
 def token_logprobs(head: Callable[..., mx.array], hidden: mx.array, targets: mx.array) -> mx.array:
@@ -55,19 +51,18 @@ def token_logprobs(head: Callable[..., mx.array], hidden: mx.array, targets: mx.
 
 
 def least_tile_tokens() -> int:
-    return GPU_TILE_TOKENS if device.gpu_backend() else cpu.MIN_HEAD_TILE_TOKENS
+    return device.traits().min_head_tile_tokens
 
 
 def tile_tokens(head: Head, tokens: int, vocabulary: int) -> int:
     """How many of ``tokens`` to give ``head`` at once."""
     if head is UNTILED:
         return tokens
-    if not device.gpu_backend():
-        return default_tile(tokens, vocabulary, head.params, cpu.MIN_HEAD_TILE_TOKENS)
-    # Each tile of a trained head also writes a whole gradient, and adds it to a float32 sum.
+    traits = device.traits()
     trained = sum(array.size for array in trainable_arrays(head.params))
-    tile = default_tile(tokens, vocabulary, None, max(GPU_TILE_TOKENS, 4 * trained // vocabulary))
-    return tile if tokens > GPU_TILES_IN_FLIGHT * tile else tokens
+    least = max(traits.min_head_tile_tokens, traits.trained_head_tile_ratio * trained // vocabulary)
+    tile = default_tile(tokens, vocabulary, None, least)
+    return tile if tokens > traits.tiles_in_flight * tile else tokens
 
 
 def losses_in_tiles(head: Head, loss: Loss, rows: mx.array, targets: mx.array, tile: int) -> Any:
@@ -102,13 +97,13 @@ def fill_ignored(rows: mx.array, targets: mx.array, counted: mx.array) -> tuple[
 
 
 def cross_entropy(logits: mx.array, targets: mx.array) -> mx.array:
-    """Each row's cross-entropy in float32. On a GPU it has a gradient, but no jvp."""
-    return (mx.fast.cross_entropy if device.gpu_backend() else _unfused)(logits, targets)
+    """Each row's cross-entropy in float32. Where it is fused it has a gradient, but no jvp."""
+    return (mx.fast.cross_entropy if device.traits().has_fused_loss else _unfused)(logits, targets)
 
 
 def _cross_entropy_with_jvp(logits: mx.array, targets: mx.array) -> mx.array:
     """``cross_entropy`` for the value and its gradient, and ordinary ops for all beyond them."""
-    if not device.gpu_backend():
+    if not device.traits().has_fused_loss:
         return _unfused(logits, targets)
     return with_vjp(cross_entropy, _fused_backward, logits, targets, plain=_unfused)
 

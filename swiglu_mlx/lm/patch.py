@@ -8,8 +8,8 @@ from typing import Any
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from .. import device
 from ..core.linears import kind_of, logical_shape
-from ..device import cpu
 from ..layer import SwiGLU
 from ..proof.hazards import asks_for_exact_types
 from ..proof.mlp import Unproved
@@ -128,8 +128,8 @@ def _role_as_mlp(module: nn.Module, path: str, report: Report) -> str | None:
 
 def _role_as_projection(module: nn.Module, path: str, report: Report) -> str | None:
     if kind_of(module) in ("dense", "quantized"):
-        # These gain only speed, and only on a CPU. Elsewhere they keep their exact type.
-        if not cpu.is_current() or len(logical_shape(module)) != 2:
+        # These gain only speed, and not on every device. Where not, they keep their exact type.
+        if not device.traits().has_slow_matmuls or len(logical_shape(module)) != 2:
             return None
         return "embedding" if hasattr(module, "as_linear") else "matrix"
     if not looks_adapted(module):

@@ -13,10 +13,10 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from .. import device
 from ..core.experts import eval_experts, gated_experts
 from ..core.linears import kind_of
 from ..core.mlp import eval_mlp, gated_mlp, lean_linear, lean_pays
-from ..device import cpu
 from ..proof.mlp import Recipe, Unproved, prove
 from ..proof.per_token import NotPerToken
 from ..proof.projections import linears_of, repeatable
@@ -68,11 +68,11 @@ def call_adapter(original: Original, module: nn.Module, *args: Any, **kwargs: An
 
 
 def _is_worth_a_proof(module: nn.Module, x: mx.array, *others: mx.array) -> bool:
-    if others and cpu.only_we_can_run(module):
+    if others and device.only_we_can_run(module):
         return True
     if module.training:
         return lean_pays(x, module._lean_options.recomputes())
-    return cpu.eval_pays(x) and cpu.eval_pays_for_a_proof(x, arrays_in(module))
+    return device.eval_pays(x) and device.eval_pays_for_a_proof(x, arrays_in(module))
 
 
 def _run_recipe(recipe: Recipe, module: nn.Module, x: mx.array, *others: mx.array) -> mx.array:

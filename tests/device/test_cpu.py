@@ -4,9 +4,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from swiglu_mlx import device
 from swiglu_mlx.cli.measure import peak_bytes
 from swiglu_mlx.core.matmul import matmul
 from swiglu_mlx.device import cpu
+from swiglu_mlx.transforms.autodiff import exportable
 from tests.layer.test_transforms import TRANSFORMS, nested
 from tests.support.compare import assert_close
 from tests.support.layers import MODES, gradients, make, ours, plain, primitives
@@ -16,7 +18,7 @@ from tests.support.layers import MODES, gradients, make, ours, plain, primitives
 def on_the_cpu_at_any_size(monkeypatch):
     monkeypatch.setattr(cpu, "MIN_PRODUCTS_TO_PACE", 0)
     monkeypatch.setattr(cpu, "MIN_SIZE_FOR_TABLE", 1)
-    monkeypatch.setattr(cpu, "MIN_EVAL_TOKENS", 1)
+    monkeypatch.setattr(device, "MIN_EVAL_TOKENS", 1)
     with mx.stream(mx.cpu):
         yield
 
@@ -58,7 +60,7 @@ def test_the_exportable_table_has_the_sigmoids_derivatives(order):
             fn = mx.grad(lambda x, fn=fn: fn(x).sum())
         return fn(mx.array([-1e5, -100, -2.3, 0, 0.7, 100, 1e5]))
 
-    with cpu.exportable():
+    with exportable():
         assert_close(derivative(cpu.sigmoid), derivative(mx.sigmoid))
 
 

@@ -5,7 +5,6 @@ import pytest
 
 from swiglu_mlx import device
 from swiglu_mlx.core.mlp import lean_linear
-from swiglu_mlx.device import cpu
 from tests.support.parity import (
     HALVES,
     each_activation,
@@ -33,7 +32,7 @@ each_kind = pytest.mark.parametrize("kind", KINDS)
 @each_route
 def test_a_long_input_agrees(parity, route, kind, dtype):
     x, d_out = inputs((2, TOKENS // 2, DIMS), dtype)
-    assert cpu.eval_pays(x) == (route == "cpu")
+    assert device.eval_pays(x) == (route == "cpu")
     parity(make_layer(DIMS, HIDDEN, dtype, True, **KINDS[kind]).eval(), x, d_out)
 
 

@@ -74,10 +74,10 @@ def test_adapters_outside_the_mlps_are_lean_and_counted_apart(ours):
 
 def test_plain_projections_are_taken_over_only_on_a_cpu(monkeypatch):
     model = tiny_models.build(num_hidden_layers=1)
-    monkeypatch.setattr("swiglu_mlx.device.cpu.is_current", lambda: False)
+    monkeypatch.setattr("swiglu_mlx.device.gpu_backend", lambda: "metal")
     patch(model)
     assert taken_over(model) == ["model.layers.0.mlp"]
-    monkeypatch.setattr("swiglu_mlx.device.cpu.is_current", lambda: True)
+    monkeypatch.setattr("swiglu_mlx.device.gpu_backend", lambda: None)
     assert not patch(model).projections
     assert len(taken_over(model)) == 7  # with attention's four, the embedding and the head
     unpatch(model)
