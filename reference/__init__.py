@@ -1,6 +1,10 @@
-"""The gated MLP in NumPy and in PyTorch. They share no code with each other or with MLX.
+"""The gated MLP in NumPy and in PyTorch. Neither imports MLX or swiglu_mlx.
 
-Both take a flat dict of parameters, named as in MLX. For ``gate_proj``, ``up_proj``, ``down_proj``:
+``numpy_mlp.SwiGLU`` and ``torch_mlp.SwiGLU`` are built as the MLX layer is, and load its
+``state_dict()``. Their forward and backward passes share no code.
+
+Each module's ``GatedMLP`` also covers adapters, experts and the gradients of quantized weights.
+It takes a flat dict of parameters, named as in MLX, for ``gate_proj``, ``up_proj``, ``down_proj``:
 
     <projection>.weight           (outputs, inputs), or uint32 words of packed codes
     <projection>.bias             (outputs,)                        optional

@@ -1,11 +1,13 @@
 """The gated MLP in NumPy, with a backward pass derived by hand. It works in its inputs' dtype."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
 from .numpy_activations import ACTIVATIONS, Array
+from .state_dicts import unpack, unquantized_arrays, weight_shapes
 
 Params = dict[str, Array]
 Backward = Callable[[Array], tuple[Array, Params]]
@@ -19,6 +21,10 @@ class GatedMLP:
     activation: str = "silu"
     lora_scale: float = 20.0
     trainable: Container[str] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.params, Mapping):
+            raise TypeError("Expected a dict of parameters. To build from sizes, use SwiGLU.")
 
     def __call__(self, x: Array) -> Array:
         return self.vjp(x)[0]
@@ -87,11 +93,40 @@ class GatedMLP:
         return name in self.params and (self.trainable is None or name in self.trainable)
 
 
-def unpack(words: Array, width: int) -> Array:
-    """The ``width`` codes in each row of ``words``, which is a little-endian stream of bits."""
-    stream = np.unpackbits(words.astype("<u4").view(np.uint8), axis=-1, bitorder="little")
-    bits = stream.reshape(len(words), width, -1)
-    return bits @ 2 ** np.arange(bits.shape[-1])
+class SwiGLU(GatedMLP):
+    """Built as ``swiglu_mlx.SwiGLU`` is, with random float32 weights."""
+
+    def __init__(
+        self,
+        dims: int,
+        hidden_dims: int | None = None,
+        bias: bool = False,
+        *,
+        activation: str = "silu",
+    ) -> None:
+        super().__init__({}, activation)
+        self.shapes = weight_shapes(dims, hidden_dims)
+        for name, (outputs, inputs) in self.shapes.items():
+            leaves = {"weight": (outputs, inputs)} | ({"bias": (outputs,)} if bias else {})
+            for leaf, shape in leaves.items():
+                values = np.random.uniform(-1, 1, shape) / inputs**0.5
+                self.params[f"{name}.{leaf}"] = values.astype(np.float32)
+
+    def backward(self, x: Array, d_out: Array) -> tuple[Array, Params]:
+        """The gradients of ``sum(self(x) * d_out)``: that of ``x``, and those of the parameters."""
+        return self.vjp(x)[1](d_out)
+
+    def state_dict(self) -> Params:
+        return dict(self.params)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> Self:
+        """Replace every parameter with an MLX or NumPy array, or raise and replace none."""
+        params = unquantized_arrays(state, self.shapes)
+        expected, received = ({k: v.shape for k, v in p.items()} for p in (self.params, params))
+        if received != expected:
+            raise ValueError(f"Expected the shapes {expected}, received {received}.")
+        self.params = params
+        return self
 
 
 def experts_vjp(mlp: GatedMLP, x: Array, indices: Array) -> tuple[Array, Backward]:

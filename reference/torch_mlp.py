@@ -1,10 +1,13 @@
 """The gated MLP in PyTorch. Autograd supplies the backward pass."""
 
 from collections.abc import Callable, Container, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from .state_dicts import unquantized_arrays, weight_shapes
 
 
 def _gpt_oss(gate: Tensor, up: Tensor) -> Tensor:
@@ -20,6 +23,33 @@ ACTIVATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sigmoid": lambda gate, up: torch.sigmoid(gate) * up,
     "gpt_oss": _gpt_oss,
 }
+
+
+class SwiGLU(nn.Module):
+    """Built as ``swiglu_mlx.SwiGLU`` is, from three ordinary linear layers."""
+
+    def __init__(
+        self,
+        dims: int,
+        hidden_dims: int | None = None,
+        bias: bool = False,
+        *,
+        activation: str = "silu",
+    ) -> None:
+        super().__init__()
+        self.shapes, self.activation = weight_shapes(dims, hidden_dims), activation
+        self.gate_proj, self.up_proj, self.down_proj = (
+            nn.Linear(inputs, outputs, bias) for outputs, inputs in self.shapes.values()
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(ACTIVATIONS[self.activation](self.gate_proj(x), self.up_proj(x)))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """As PyTorch's own, but it also takes MLX's and NumPy's arrays."""
+        arrays = unquantized_arrays(state_dict, self.shapes)
+        tensors = {name: torch.as_tensor(array) for name, array in arrays.items()}
+        return super().load_state_dict(tensors, *args, **kwargs)
 
 
 class Projection(nn.ParameterDict):
@@ -54,6 +84,8 @@ class GatedMLP(nn.Module):
         trainable: Container[str] | None = None,
     ) -> None:
         super().__init__()
+        if not isinstance(params, Mapping):
+            raise TypeError("Expected a dict of parameters. To build from sizes, use SwiGLU.")
         self.activation, self.lora_scale = ACTIVATIONS[activation], lora_scale
         self.gate_proj, self.up_proj, self.down_proj = Projection(), Projection(), Projection()
         for name, value in params.items():

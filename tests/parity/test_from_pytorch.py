@@ -10,26 +10,17 @@ import pytest
 import torch
 from mlx.utils import tree_map
 
+from reference import torch_mlp
 from swiglu_mlx import SwiGLU
 from tests.support.compare import assert_close
 
 BATCHES = np.random.default_rng(0).normal(size=(3, 5, 8)).astype(np.float32)
 
 
-class TorchSwiGLU(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.gate_proj, self.up_proj = torch.nn.Linear(8, 12), torch.nn.Linear(8, 12)
-        self.down_proj = torch.nn.Linear(12, 8)
-
-    def forward(self, x):
-        return self.down_proj(torch.nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
-
-
 @pytest.fixture
 def theirs():
     torch.manual_seed(0)
-    return TorchSwiGLU()
+    return torch_mlp.SwiGLU(8, 12, bias=True)
 
 
 @pytest.fixture
