@@ -1,5 +1,6 @@
-"""Process settings that the tests and the benchmarks need before MLX loads."""
+"""What the tests and the benchmarks share: settings needed before MLX loads, and ``--shape``."""
 
+import argparse
 import contextlib
 import ctypes
 import gc
@@ -8,6 +9,28 @@ import torch  # noqa: F401  (loaded after OpenBLAS, it would mix two thread pool
 
 with contextlib.suppress(OSError):
     ctypes.CDLL("libopenblas.so.0", mode=ctypes.RTLD_GLOBAL)
+
+
+def positive(text):
+    if not text.isdigit() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, received {text!r}")
+    return int(text)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--shape",
+        nargs=3,
+        type=positive,
+        metavar=("T", "D", "H"),
+        help="check or time only the layer, at T tokens, model width D and hidden width H",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("shape"):
+        config.hook.pytest_deselected(items=[i for i in items if "shape" not in i.fixturenames])
+        items[:] = [item for item in items if "shape" in item.fixturenames]
 
 
 def pytest_collection_finish():

@@ -1,6 +1,9 @@
 """The same work in PyTorch, Liger and NumPy."""
 
-from typing import Any
+import tracemalloc
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -23,8 +26,15 @@ def _torch_device() -> str | None:
 TORCH_DEVICE = _torch_device()
 
 
-def torch_step(who: str, case: Case, compiled: bool, training: bool) -> Step:
-    """A step of one layer, on the weights of ``workloads``, that waits for its result."""
+class Peer(NamedTuple):
+    step: Step  # waits for its result
+    # What MLX's counters cannot see: the bytes at the step's "peak", and those "held" between its
+    # forward and backward passes. Both are above the weights and inputs, or None if unknown.
+    memory: Callable[[], dict[str, int | None]]
+
+
+def torch_peer(who: str, case: Case, compiled: bool, training: bool) -> Peer:
+    """One layer, on the weights of ``workloads``."""
     dtype = getattr(torch, case.dtype)
     params, trainable = _parameters(case)
     tensors = {
@@ -43,14 +53,31 @@ def torch_step(who: str, case: Case, compiled: bool, training: bool) -> Step:
     torch.compiler.reset()
     forward = torch.compile(module) if compiled else module
 
-    def step() -> None:
+    def forward_pass() -> torch.Tensor:
         with torch.set_grad_enabled(training):
-            out = forward(x)
+            return (forward(x) * d_out).sum() if training else forward(x)
+
+    def step() -> None:
+        result = forward_pass()
         if training:
-            torch.autograd.grad((out * d_out).sum(), wanted)
+            torch.autograd.grad(result, wanted)
         getattr(torch, TORCH_DEVICE).synchronize()
 
-    return step
+    def memory() -> dict[str, int | None]:
+        if TORCH_DEVICE != "cpu":
+            return {"peak": None, "held": None}
+        step()  # the first call may compile
+        return {"peak": max(_torch_bytes(step)), "held": _torch_bytes(forward_pass)[-1]}
+
+    return Peer(step, memory)
+
+
+def _torch_bytes(step: Step) -> list[int]:
+    """The bytes in use after each allocation and release, until ``step`` has its result."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        _result = step()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return list(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
 
 
 class TorchLoRA(torch.nn.Module):
@@ -87,11 +114,28 @@ def torch_model_step(llama: Architecture, dtype: str, rows: int, tokens: int) ->
     return step
 
 
-def numpy_step(case: Case, training: bool) -> Step:
+def numpy_peer(case: Case, training: bool) -> Peer:
     params, trainable = _parameters(case)
     mlp = numpy_mlp.GatedMLP(params, trainable=trainable)
     x, d_out = np.random.default_rng(0).standard_normal((2, case.tokens, case.dims), np.float32)
-    return lambda: mlp.vjp(x)[1](d_out) if training else mlp(x)
+
+    def step() -> Any:
+        return mlp.vjp(x)[1](d_out) if training else mlp(x)
+
+    def memory() -> dict[str, int | None]:
+        return {"peak": _numpy_bytes(step)[1], "held": _numpy_bytes(lambda: mlp.vjp(x)[1])[0]}
+
+    return Peer(step, memory)
+
+
+def _numpy_bytes(step: Step) -> tuple[int, int]:
+    """The bytes in use once ``step`` has its result, and at its peak."""
+    tracemalloc.start()  # NumPy reports its arrays to it
+    try:
+        _result = step()
+        return tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
 
 
 def _parameters(case: Case) -> tuple[dict[str, np.ndarray], set[str]]:

@@ -6,7 +6,8 @@ import mlx.core as mx
 import pytest
 from mlx_lm.models import activations
 
-from benchmarks.peers import TORCH_DEVICE, numpy_step, torch_step
+from benchmarks.peers import TORCH_DEVICE, numpy_peer, torch_peer
+from benchmarks.summary import COLUMNS
 from benchmarks.workloads import Case, evaluated, floor_step, mlx_step
 from swiglu_mlx import device, swiglu
 from swiglu_mlx.cli.measure import held_bytes
@@ -15,27 +16,23 @@ GPU = device.gpu_backend()
 TOKENS = 2048 if GPU else 256
 TINY, AWKWARD, MIDDLE = (4, 64, 128), (252, 123, 431), (1024, 640, 1728)
 SMOLLM2, LLAMA_1B = (TOKENS, 576, 1536), (TOKENS, 2048, 8192)
-USUAL = [("full", "float32"), ("lora", "bfloat16"), ("qlora", "bfloat16")]
-
-# For each table, the cases of the quick run and those that --full adds.
-CASES = {
-    "train": (
-        [Case(*kind, *SMOLLM2) for kind in USUAL],
-        [
-            *(Case("full", "float32", *shape) for shape in (TINY, AWKWARD, MIDDLE, LLAMA_1B)),
-            Case("full", "bfloat16", *SMOLLM2),
-            Case("lora", "float32", *SMOLLM2),
-            Case("experts", "float32", *SMOLLM2),
-            # On a CPU, stock MLX takes seconds for each of these steps.
-            *(Case(*kind, *LLAMA_1B) for kind in USUAL[1:] if GPU),
-        ],
-    ),
-    "eval": (
-        [Case(*kind, tokens, *SMOLLM2[1:]) for tokens in (TOKENS, 1) for kind in USUAL],
-        [Case("full", "float32", *MIDDLE)],
-    ),
-}
+USUAL = [("full", "float32"), ("full", "bfloat16"), ("lora", "bfloat16"), ("qlora", "bfloat16")]
+OTHERS = [("lora", "float32"), ("experts", "float32")]
 FORMS = {"eager": False, "compiled": True}
+
+
+def cases(table, shape):
+    """The cases of the quick run, and those that --full adds."""
+    quick = [Case(*kind, *(shape or SMOLLM2)) for kind in USUAL]
+    if table == "eval":
+        decoding = [case._replace(tokens=1) for case in quick if not shape]
+        return quick + decoding, [] if shape else [Case("full", "float32", *MIDDLE)]
+    more = [Case(*kind, *(shape or SMOLLM2)) for kind in OTHERS]
+    if not shape:
+        more += [Case("full", "float32", *size) for size in (TINY, AWKWARD, MIDDLE, LLAMA_1B)]
+        # On a CPU, stock MLX takes seconds for each of these steps.
+        more += [Case(*kind, *LLAMA_1B) for kind in USUAL[1:] if GPU]
+    return quick, more
 
 
 def contenders(table, case):
@@ -48,36 +45,52 @@ def contenders(table, case):
     return [*product(in_both_forms, FORMS), *product(eager, ["eager"])]
 
 
-def cells():
-    for table, (quick, more) in CASES.items():
-        for case in sorted(quick + more):
+def cells(shape):
+    for table in ("train", "eval"):
+        quick, more = cases(table, shape)
+        for case in quick + more:
             for who, form in contenders(table, case):
-                marks = [pytest.mark.slow] * (case in more or (who, form) == ("torch", "compiled"))
+                is_slow = case in more or who not in COLUMNS or (who, form) == ("torch", "compiled")
+                marks = [pytest.mark.slow] * is_slow
                 name = f"{table}-{case}-{who}-{form}"
                 yield pytest.param(table, case, who, FORMS[form], marks=marks, id=name)
 
 
-@pytest.mark.parametrize(("table", "case", "who", "compiled"), list(cells()))
-def test_time(record, table, case, who, compiled):
+def pytest_generate_tests(metafunc):
+    if metafunc.function is test_layer:
+        chosen = list(cells(metafunc.config.getoption("shape")))
+        metafunc.parametrize(("table", "case", "who", "compiled"), chosen)
+
+
+@pytest.fixture
+def shape(case):
+    """A test that takes this fixture is kept by --shape."""
+    if case.kind == "qlora" and (case.dims % 64 or case.hidden % 64):
+        pytest.skip("quantizing needs a D and an H that are multiples of 64")
+
+
+@pytest.mark.usefixtures("shape")
+def test_layer(record, table, case, who, compiled):
     training = table == "train"
-    if who in ("torch", "liger"):
-        run = torch_step(who, case, compiled, training)
-    elif who == "numpy":
-        run = numpy_step(case, training)
+    if who in ("torch", "liger", "numpy"):
+        peer = (
+            numpy_peer(case, training)
+            if who == "numpy"
+            else torch_peer(who, case, compiled, training)
+        )
+        record(peer.step, table, case.labels(), who, **peer.memory())
     elif who == "floor":
-        run = evaluated(floor_step(case, training))
+        record(evaluated(floor_step(case, training)), table, case.labels(), who)
     else:
-        run = evaluated(mlx_step(who, case, compiled, training))
-    record(run, table, case.labels(), who)
+        step = mlx_step(who, case, compiled, training)
+        memory = {"held": held_bytes(step)} if training else {}
+        record(evaluated(step), table, case.labels(), who, **memory)
 
 
 @pytest.mark.parametrize("who", ["ours", "recompute", "mlx-lm"])
 @pytest.mark.parametrize(
     "case",
-    [
-        Case(*kind, 2048, 64, 192)
-        for kind in [*USUAL, ("full", "bfloat16"), ("lora", "float32"), ("experts", "float32")]
-    ],
+    [Case(*kind, 2048, 64, 192) for kind in USUAL + OTHERS],
     ids=str,
 )
 def test_held(record, case, who):
@@ -88,10 +101,10 @@ def test_held(record, case, who):
 
 @pytest.mark.parametrize("who", ["ours", "mlx-lm"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("shape", [TINY, SMOLLM2], ids=["tiny", "SmolLM2"])
+@pytest.mark.parametrize("size", [TINY, SMOLLM2], ids=["tiny", "SmolLM2"])
 @pytest.mark.parametrize("direction", ["forward", "forward and backward"])
-def test_gate(record, direction, shape, dtype, who):
-    case = Case("full", dtype, *shape)
+def test_gate(record, direction, size, dtype, who):
+    case = Case("full", dtype, *size)
     gate_fn = swiglu if who == "ours" else activations.swiglu
     gate, up, d_h = (case.normal(case.tokens, case.hidden) for _ in range(3))
 

@@ -1,6 +1,5 @@
-"""The ``--shape`` option, and the table of errors that ends a run."""
+"""The ``parity`` fixture, and the table of errors that ends a run."""
 
-import argparse
 from collections import defaultdict
 from functools import partial
 
@@ -15,28 +14,6 @@ HOST_NOTE = (
     "GPU code on the CPU: the GPU route, with its Metal kernels built as C++ and run on the CPU."
 )
 ROW = "{:21}{:10}{:>7}{:>10}{:>10}{:>12}{:>10}{:>9}"
-
-
-def positive(text):
-    if not text.isdigit() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"expected a positive integer, received {text!r}")
-    return int(text)
-
-
-def pytest_addoption(parser):
-    parser.addoption(
-        "--shape",
-        nargs=3,
-        type=positive,
-        metavar=("T", "D", "H"),
-        help="check parity only at T tokens, D model dimensions and H hidden dimensions",
-    )
-
-
-def pytest_collection_modifyitems(config, items):
-    if config.getoption("shape"):
-        config.hook.pytest_deselected(items=[i for i in items if "shape" not in i.fixturenames])
-        items[:] = [item for item in items if "shape" in item.fixturenames]
 
 
 @pytest.fixture

@@ -1,0 +1,59 @@
+"""The table of the layer's time and memory that ends ``pytest benchmarks``."""
+
+from collections import defaultdict
+from typing import Any
+
+Cell = dict[str, Any]  # what one benchmark filed, and its "seconds"
+
+COLUMNS = {
+    "ours": "ours",
+    "recompute": "recompute",
+    "mlx-lm": "mlx-lm",
+    "torch": "PyTorch",
+    "numpy": "NumPy",
+}
+# Each section's title, its table, the figure that it shows, and that figure's unit.
+SECTIONS = [
+    ("forward and backward (ms)", "train", "seconds", 1e-3),
+    ("held for the backward pass (MiB)", "train", "held", 2**20),
+    ("peak of forward and backward (MiB)", "train", "peak", 2**20),
+    ("forward in eval mode (ms)", "eval", "seconds", 1e-3),
+]
+NOTES = """\
+Shapes are tokens x width x hidden. "recompute" is ours with recompute=True.
+Each runs eager or compiled, whichever is faster; torch.compile needs --full.
+Memory is above the weights and inputs, by each library's own count of its arrays.
+A dash: PyTorch has no such 4-bit layer and NumPy no bfloat16, eval mode recomputes
+nothing, and PyTorch's memory is counted only on a CPU."""
+
+
+def lines(cells: list[Cell]) -> list[str]:
+    found = []
+    for title, table, key, unit in SECTIONS:
+        if rows := _fastest([cell for cell in cells if cell.get("table") == table]):
+            found.append(_line(title, list(COLUMNS.values())))
+            for label, row in rows.items():
+                figures = [row.get(who, {}).get(key) for who in COLUMNS]
+                found.append(_line(f"  {label}", [_number(figure, unit) for figure in figures]))
+            found.append("")
+    return [*found, NOTES] if found else []
+
+
+def _fastest(cells: list[Cell]) -> dict[str, dict[str, Cell]]:
+    """For each row's label, the fastest form of each contender."""
+    rows: dict[str, dict[str, Cell]] = defaultdict(dict)
+    for cell in cells:
+        row, who = rows[", ".join(label for _, label in cell["row"])], cell["who"]
+        row[who] = min(row.get(who, cell), cell, key=lambda form: form["seconds"])
+    return rows
+
+
+def _number(figure: float | None, unit: float) -> str:
+    if figure is None:
+        return "-"
+    value = figure / unit
+    return f"{value:,.0f}" if value >= 100 else f"{value:.{1 if value >= 10 else 2}f}"
+
+
+def _line(label: str, figures: list[str]) -> str:
+    return f"{label:44}" + "".join(f"{figure:>10}" for figure in figures)
