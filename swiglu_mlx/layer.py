@@ -12,7 +12,6 @@ from .core.linears import logical_shape
 from .core.mlp import eval_mlp, gated_mlp, lean_pays
 from .gate import ACTIVATIONS, exportable_gate, gate_forward, matched
 from .settings import Settings, check_flag, check_floating, positive_integer
-from .transforms.exporting import refuse_export
 from .transforms.trees import arrays_in, snapshot, with_arrays
 from .weights import Layout, Weights, build_layer, load_layer, save_layer
 from .weights.layers import linear_holding
@@ -29,7 +28,6 @@ def swiglu(gate: mx.array, up: mx.array) -> mx.array:
     check_floating("up", up)
     if not lean_pays(gate if gate.size > up.size else up):
         return exportable_gate(ACTIVATIONS["silu"], gate, up)
-    refuse_export()
     return gate_forward(ACTIVATIONS["silu"], *matched(gate, up))
 
 

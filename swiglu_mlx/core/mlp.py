@@ -14,7 +14,6 @@ from .. import device
 from ..gate import ACTIVATIONS, Activation, exportable_gate, gate_forward, matched
 from ..settings import Settings
 from ..transforms.autodiff import exportable
-from ..transforms.exporting import is_exporting, refuse_export
 from ..transforms.ordering import other_gradients_first
 from ..transforms.trees import trainable_arrays, with_trainable_arrays
 from .backward import gate_and_multiply, multiply
@@ -67,8 +66,6 @@ def lean_linear(module: Any, x: mx.array) -> mx.array | None:
         return None
     if not module.training:
         return eval_projection(module, x)
-    if is_exporting():
-        return None
     x, [module] = _weight_gradients_first(x, [module])
     return start_projection(module, x).output()
 
@@ -107,7 +104,6 @@ def maybe_recomputed(
 
     ``expert_indices`` is empty, or one array of each token's experts, (..., k).
     """
-    refuse_export()
     x, layers = _weight_gradients_first(x, layers)
     if not settings.recomputes():
         return mlp(layers, x, *expert_indices)

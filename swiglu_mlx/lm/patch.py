@@ -11,7 +11,7 @@ from mlx.utils import tree_flatten
 from .. import device
 from ..core.linears import kind_of, logical_shape
 from ..layer import SwiGLU
-from ..proof.hazards import asks_for_exact_types
+from ..proof.effects import asks_for_exact_types
 from ..proof.mlp import Unproved
 from ..proof.projections import linears_of, looks_adapted
 from ..proof.recognize import recognize, why_not_repeatable

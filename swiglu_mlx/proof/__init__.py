@@ -6,8 +6,6 @@ projections.py   which modules are projections, and which unknown ones are safe 
 recognize.py     asks those questions before any call, for patch's report
 probe.py         runs a copy of a module with stand-ins for its projections
 expressions.py   turns the ops into expressions that can be compared
-effects.py       stops the code under proof before it changes anything
-outside.py       guards against a global or a config that changes before a module runs again
-hazards.py       finds the lines of a function that could change something
+effects.py       notices if the code under proof changes any state
 graph.py         reads the ops from MLX
 """

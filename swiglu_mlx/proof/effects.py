@@ -1,49 +1,51 @@
-"""Run other people's code for its result alone, stopping it before it has a side effect.
+"""Notice when a module changes state or draws random numbers.
 
-A proof runs a module's code an extra time, and the lean path then does not run it at all. So a
-side effect would be repeated or lost. Python reports each function, line and builtin to a
-``_Watcher`` just before it runs. The code may change only what it has made itself.
-
-This is a check on ordinary code, not a sandbox.
+A proof runs a module's code an extra time, and the lean path then does not run it at all. As under
+``mx.compile``, that code must be pure. Only what real models do is checked: updating their own
+state, and collecting activations in a list or a dict.
 """
 
-import gc
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterable
 from functools import partial
-from numbers import Number
-from types import BuiltinFunctionType, CodeType, FrameType, MethodType
+from operator import is_
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..transforms.calls import original_class
 from ..transforms.private import generator_state, overwrite_generator_state
 from ..transforms.randomness import can_replay
-from ..transforms.trials import trial
-from .hazards import hazards_in
-from .outside import setting_read_by
+from ..transforms.trees import PLAIN, arrays_in, snapshot
+from .graph import are_the_same
 
-_HARMLESS_BUILTINS = {
-    *("abs", "all", "any", "callable", "divmod", "getattr", "hasattr", "isinstance", "len"),
-    *("max", "min", "pow", "round", "sorted", "sum", "get", "items", "keys", "values"),
-}
-_IMMUTABLE = (Number, str, tuple)
-_NEVER_A_VIEW = (list, dict, set, mx.array)  # unlike a NumPy array, which may share its data
+_PURE_PACKAGES = ("builtins", "mlx", __name__.partition(".")[0])
+_CONTAINERS = (list, dict, set, deque)
 
 
-class SideEffect(BaseException):  # so that the code under watch does not catch it
-    """What the code was about to do."""
+class SideEffect(Exception):
+    """What the code did."""
 
 
-def call_purely(
-    fn: Callable[[], Any], trusted: CodeType | None = None, may_read_outside: bool = True
-) -> Any:
-    """Return ``fn()``, or raise ``SideEffect``. The code ``trusted`` may do as it likes."""
-    if not _can_watch():
-        raise SideEffect("this release of Python cannot watch it")
-    return _Watcher(trusted, may_read_outside).run(fn)
+def call_purely(twin: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Call a copy of a module. If that changes any state, undo it and raise ``SideEffect``."""
+    saved = [(container, _contents(container)) for container in _containers_reached(twin)]
+    arrays = arrays_in((twin, args, kwargs))
+    before = snapshot(arrays)
+    try:
+        result = twin(*args, **kwargs)
+    finally:
+        changed = [(container, old) for container, old in saved if not _holds(container, old)]
+        for container, old in changed:
+            _refill(container, old)
+    if changed:
+        raise SideEffect("it changes its own state, or a list or dict outside it")
+    if not are_the_same(before, arrays):
+        raise SideEffect("it updates an array in place")
+    return result
 
 
 def call_without_drawing(fn: Callable[[], Any]) -> Any:
@@ -59,138 +61,71 @@ def call_without_drawing(fn: Callable[[], Any]) -> Any:
             raise SideEffect("it draws random numbers, as dropout does")
 
 
-class _Watcher:
-    def __init__(self, trusted: CodeType | None = None, may_read_outside: bool = True) -> None:
-        self.may_read_outside = may_read_outside
-        self.trusted = (trusted, nn.Module.__getattr__.__code__, _Watcher.run.__code__)
-        self.made: dict[int, Any] = {}  # by id, what the code has made and so may change
-
-    def run(self, fn: Callable[[], Any]) -> Any:
-        profiler: Any = sys.getprofile()
-        tracer, collecting = sys.gettrace(), gc.isenabled()
-        gc.disable()  # a finalizer would look like the watched code
-        sys.setprofile(self.before_builtin)
-        sys.settrace(self.before_function)
-        try:
-            return fn()
-        finally:
-            sys.settrace(tracer)
-            sys.setprofile(profiler if callable(profiler) else None)
-            if hasattr(profiler, "enable"):  # cProfile, before Python 3.12
-                profiler.enable()
-            if collecting:
-                gc.enable()
-
-    def before_function(self, frame: FrameType, *_: Any) -> Any:
-        if frame.f_code in self.trusted:
-            return None
-        if name := hazards_in(frame.f_code).assigns:
-            _stop(frame, f"assigns to {name}")
-        if not self.may_read_outside and (name := setting_read_by(frame)):
-            _stop(frame, f"reads {name}, which could change before the backward pass")
-        for value in _values_named_by(frame):
-            if _changes_unseen(value):
-                _stop(frame, f"uses a {type(value).__name__}, which it could change unseen")
-        return self.before_line
-
-    def before_line(self, frame: FrameType, event: str, _: Any) -> Any:
-        if event == "line":
-            self.note_new_values(frame)
-            hazards = hazards_in(frame.f_code)
-            for name in hazards.updates.get(frame.f_lineno, ()):
-                if not (name and self.may_change(frame.f_locals.get(name))):
-                    _stop(frame, f"updates {name or 'something'} in place")
-            if frame.f_lineno in hazards.type_checks:  # a stand-in would answer wrongly
-                _stop(frame, "asks for an exact type")
-        return self.before_line
-
-    def before_builtin(self, frame: FrameType, event: str, builtin: Any) -> None:
-        if event != "c_call" or frame.f_code in self.trusted or _is_harmless(builtin):
-            return
-        if not self.may_change(builtin.__self__):
-            _stop(frame, f"calls {builtin.__qualname__}")
-
-    def may_change(self, value: Any) -> bool:
-        return isinstance(value, _IMMUTABLE) or id(value) in self.made
-
-    def note_new_values(self, frame: FrameType) -> None:
-        """A value that only a local variable refers to cannot be seen from outside the call."""
-        for name in set(frame.f_locals).difference(frame.f_code.co_freevars):
-            if (
-                _references(frame, name) == _REFERENCES_IF_UNSHARED
-                and type(frame.f_locals[name]) in _NEVER_A_VIEW
-            ):
-                self.made[id(frame.f_locals[name])] = frame.f_locals[name]
+def asks_for_exact_types(module: nn.Module) -> bool:
+    """Whether ``module`` uses ``type``, and so could tell that a child has been taken over."""
+    call = original_class(module).__call__
+    return isinstance(call, FunctionType) and "type" in inspect.getclosurevars(call).builtins
 
 
-def _references(frame: FrameType, name: str) -> int:
-    return sys.getrefcount(frame.f_locals[name])
+def _containers_reached(module: nn.Module) -> list[Any]:
+    """The containers in ``module``, and those that its methods and its hooks name."""
+    reached: dict[int, Any] = {}
+    waiting: list[Any] = [module]
+    while waiting:
+        value = waiting.pop()
+        if type(value) not in PLAIN and id(value) not in reached:
+            reached[id(value)] = value
+            waiting.extend(_parts(value))
+    return [value for value in reached.values() if isinstance(value, _CONTAINERS)]
 
 
-def _references_to_a_lone_value() -> int:
-    lone: list[Any] = []  # noqa: F841
-    return _references(sys._getframe(), "lone")
+def _parts(value: Any) -> Iterable[Any]:
+    """What code that holds ``value`` can reach through it."""
+    match value:
+        case nn.Module():
+            return [*value.values(), vars(value), *type(value).__mro__]
+        case mx.array() | ModuleType():
+            return []
+        case dict():
+            return value.values()
+        case list() | tuple():
+            return value
+        case type() | FunctionType() if str(value.__module__).partition(".")[0] in _PURE_PACKAGES:
+            return []
+        case type():
+            return _methods(value) if issubclass(value, nn.Module) else []
+        case FunctionType():
+            named = inspect.getclosurevars(value)
+            outside = [*named.nonlocals.values(), *named.globals.values()]
+            return [each for each in outside if not isinstance(each, type)]
+        case MethodType() | BuiltinMethodType():
+            return [value.__self__, getattr(value, "__func__", None)]
+        case partial():
+            return [value.func, value.args, value.keywords]
+    return [getattr(value, "__dict__", None)]
 
 
-_REFERENCES_IF_UNSHARED = _references_to_a_lone_value()
+def _methods(kind: type) -> list[Any]:
+    """With the attributes of the class, but not its constructor, which will not run."""
+    members = vars(kind).items()
+    return [each for name, each in members if name == "__call__" or not name.startswith("__")]
 
 
-def _stop(frame: FrameType, effect: str) -> None:
-    if not _handles_signal(frame):
-        raise SideEffect(f"{frame.f_code.co_qualname} {effect}")
+def _contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
-def _is_harmless(builtin: Any) -> bool:
-    return builtin.__module__ == "math" or (
-        builtin.__name__ in _HARMLESS_BUILTINS and builtin.__module__ in (None, "builtins")
-    )
+def _holds(container: Any, contents: list[Any]) -> bool:
+    now = _contents(container)
+    return len(now) == len(contents) and all(map(is_, now, contents))
 
 
-def _values_named_by(frame: FrameType) -> list[Any]:
-    """The function's variables and globals, and such attributes of them as it names."""
-    names = frame.f_code.co_names
-    # A comprehension gets its own iterator, in a variable called ".0".
-    found = [value for name, value in frame.f_locals.items() if name.isidentifier()]
-    found += [frame.f_globals[name] for name in names if name in frame.f_globals]
-    seen = set()
-    for value in found:  # which grows meanwhile
-        if id(value) not in seen:
-            seen.add(id(value))
-            for members in (value, getattr(value, "__dict__", None)):
-                if isinstance(members, dict):
-                    found += [members[name] for name in names if name in members]
-    return found
-
-
-def _changes_unseen(value: Any) -> bool:
-    """Whether compiled code can change ``value``, or act through it, with no word from Python."""
-    if isinstance(value, partial):
-        return isinstance(value.func, BuiltinFunctionType) and not _is_harmless(value.func)
-    kind = type(value.__self__ if isinstance(value, MethodType) else value)
-    is_numpy_state = kind.__name__ == "ndarray" or kind.__module__.startswith("numpy.random")
-    return is_numpy_state or isinstance(value, Iterator)
-
-
-def _handles_signal(frame: FrameType | None) -> bool:
-    """Whether a signal handler is running. It is given the frame that it interrupted."""
-    while frame and frame.f_back:
-        for value in frame.f_locals.values():
-            if any(v is frame.f_back for v in (value if type(value) is tuple else [value])):
-                return True
-        frame = frame.f_back
-    return False
-
-
-@trial("Side effects cannot be watched for, so models run their original code")
-def _can_watch() -> bool:
-    """Bytecode and reference counts vary with the release of Python."""
-    outside: list[int] = []
-
-    def extend(make: Callable[[], list[int]]) -> None:
-        items = make()
-        items += [1]
-
-    _Watcher().run(partial(extend, list))
-    with suppress(SideEffect):
-        _Watcher().run(partial(extend, lambda: outside))
-    return not outside
+def _refill(container: Any, contents: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(contents, contents[len(contents) // 2 :], strict=False):
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(contents)
+    else:
+        container.extend(contents)

@@ -7,7 +7,6 @@ row per token. Numbers are never compared, so this also works inside ``mx.compil
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -17,7 +16,6 @@ from ..transforms.randomness import replaying
 from ..transforms.trees import snapshot
 from .effects import SideEffect, call_purely, call_without_drawing
 from .graph import Graph, Op, count_sources, names, trace
-from .outside import refusing_changes
 
 Batch = tuple[int, int]
 Bind = Callable[[list[mx.array], mx.array, mx.array], tuple[nn.Module, tuple]]
@@ -50,7 +48,7 @@ def prove_per_token(
     size, length, _ = hidden.shape
     batches = [(size, length), (1, tile), (2, length + 1)]  # the last rules out coincidences
     try:
-        _check_only_dropout_draws(bind, weights, hidden)
+        _check_effects(bind, weights, hidden)
         graphs = [_trace_at(batch, bind, weights, hidden) for batch in batches]
         if routed:
             graphs = list(map(_without_routing, graphs))
@@ -71,16 +69,6 @@ def prove_per_token(
     return [name in read for name in weight_names]
 
 
-def check_reads_nothing_outside(bind: Bind, weights: list[mx.array], hidden: mx.array) -> None:
-    """Raise ``NotPerToken`` if a proved module reads a setting that its copy does not keep."""
-    twin, args = bind(snapshot(weights), mx.zeros(hidden.shape[:-1], mx.int32), snapshot(hidden))
-    try:
-        with replaying(mx.random.key(0)):
-            call_purely(partial(twin, *args), may_read_outside=False)
-    except SideEffect as effect:
-        raise NotPerToken(f"it may not be safe to repeat ({effect})") from None
-
-
 def check_for_changes(
     bind: Bind, weights: list[mx.array], hidden: mx.array, name: str
 ) -> Callable[[], None]:
@@ -94,24 +82,35 @@ def check_for_changes(
         with replaying(key):
             return [twin(*args)]
 
-    return refusing_changes(lambda: _outline(trace(run_copy, blanks)), name)
+    first = _outline(trace(run_copy, blanks))
+
+    def check() -> None:
+        if _outline(trace(run_copy, blanks)) != first:
+            raise RuntimeError(
+                f"{name} computes something else in the backward pass than in the forward pass, so "
+                "its gradient would be wrong. A global or a config that it reads has changed in "
+                "between. Keep that setting in an attribute of the module itself."
+            )
+
+    return check
 
 
-def _check_only_dropout_draws(bind: Bind, weights: list[mx.array], hidden: mx.array) -> None:
+def _check_effects(bind: Bind, weights: list[mx.array], hidden: mx.array) -> None:
     """Dropout is the one effect allowed: each token gets its own mask, which can be redrawn."""
     ids = mx.zeros(hidden.shape[:-1], mx.int32)
     twin, args = bind(list(map(mx.zeros_like, weights)), ids, mx.zeros_like(hidden))
     for module in twin.modules():
         if type(module) is nn.Dropout:
             module.eval()
-    call_without_drawing(lambda: _run(twin, args))
+    call_without_drawing(lambda: call_purely(twin, *args))
 
 
 def _trace_at(batch: Batch, bind: Bind, weights: list[mx.array], hidden: mx.array) -> Graph:
     def run_copy(key: mx.array, ids: mx.array, rows: mx.array, *weights: mx.array) -> Any:
         given = (key, ids, rows, *weights)
         with replaying(key):
-            output, again = (_run(*bind(*snapshot((list(weights), ids, rows)))) for _ in range(2))
+            copies = [bind(*snapshot((list(weights), ids, rows))) for _ in range(2)]
+            output, again = (twin(*args) for twin, args in copies)
         # A graph shows literals and captured arrays alike, but a second run adds only literals.
         sources = count_sources(output, *given)
         literals = count_sources(output, again, *given) - sources
@@ -122,10 +121,6 @@ def _trace_at(batch: Batch, bind: Bind, weights: list[mx.array], hidden: mx.arra
 
     ids, rows = mx.zeros(batch, mx.int32), mx.zeros((*batch, hidden.shape[-1]), hidden.dtype)
     return trace(run_copy, [mx.random.key(0), ids, rows, *map(mx.zeros_like, weights)])
-
-
-def _run(twin: nn.Module, args: tuple) -> mx.array:
-    return call_purely(partial(twin, *args))
 
 
 def _without_routing(graph: Graph) -> Graph:

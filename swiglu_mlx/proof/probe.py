@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..transforms.calls import as_original, take_over
-from ..transforms.trees import arrays_in, with_arrays
+from ..transforms.calls import as_original, intercepting
+from ..transforms.trees import arrays_in, snapshot, with_arrays
 from .effects import call_purely, call_without_drawing
 from .expressions import Value, results_of
 from .projections import LinearShape
@@ -53,10 +53,19 @@ def probe(
 
     def run_copy(*arrays: mx.array) -> list[mx.array]:
         its_args, its_kwargs, twin = with_arrays((args, kwargs, as_original(module)), arrays)
-        for name, output in zip(linears, arrays[-len(linears) :], strict=True):
-            take_over(twin[name], _stand_in)
-            vars(twin[name])["_probe"] = name, output, linears[name].shape[-2], notes
-        result = call_purely(lambda: twin(*its_args, **its_kwargs), trusted=_stand_in.__code__)
+        outputs = dict(zip(linears, arrays[-len(linears) :], strict=True))
+        name_of = {id(twin[name]): name for name in linears}
+
+        def stand_in(_: Any, projection: nn.Module, *passed: mx.array, **keywords: Any) -> mx.array:
+            """Note the call, and return an array that has the right shape and is known by name."""
+            name = name_of[id(projection)]
+            notes.append((name, snapshot(list(passed)), tuple(keywords)))
+            x, *indices = passed
+            rows = mx.broadcast_shapes(x.shape[:-1], *[(*i.shape, 1) for i in indices])
+            return mx.broadcast_to(outputs[name], (*rows, linears[name].shape[-2]))
+
+        with intercepting([twin[name] for name in linears], stand_in):
+            result = call_purely(twin, *its_args, **its_kwargs)
         if not isinstance(result, mx.array):
             raise TypeError(f"it returns a {type(result).__name__}, not an array")
         return [result, *(array for _, passed, _ in notes for array in passed)]
@@ -65,13 +74,3 @@ def probe(
     result = next(values)
     calls = [Call(name, tuple(next(values) for _ in passed), keys) for name, passed, keys in notes]
     return Probe(calls, result, dtype)
-
-
-def _stand_in(_: Any, projection: nn.Module, *arrays: mx.array, **keywords: Any) -> mx.array:
-    """Note the call, and return an array that has the right shape and is known by name."""
-    name, output, width, notes = projection._probe
-    copies = [*map(mx.array.__copy__, arrays)]  # in case they are updated in place later
-    notes.append((name, copies, tuple(keywords)))
-    x, *indices = arrays
-    rows = mx.broadcast_shapes(x.shape[:-1], *[(*i.shape, 1) for i in indices])
-    return mx.broadcast_to(output, (*rows, width))

@@ -10,7 +10,7 @@ from ..core.linears import Repeatable, logical_shape
 from ..transforms.autodiff import is_floating
 from ..transforms.calls import as_original, original_copy, take_over
 from ..transforms.trees import arrays_in, with_arrays
-from .per_token import NotPerToken, check_for_changes, check_reads_nothing_outside, prove_per_token
+from .per_token import NotPerToken, check_for_changes, prove_per_token
 
 _SMALL_TILE = 3  # with the whole input, this brackets every tile that recompute may choose
 
@@ -86,7 +86,6 @@ def repeatable(projection: nn.Module, x: mx.array) -> Repeatable:
     hidden = mx.zeros((*batch, width), x.dtype)
     weights = arrays_in(skeleton)
     prove_per_token(bind, weights, hidden, _SMALL_TILE, routed)
-    check_reads_nothing_outside(bind, weights, hidden)
     original = as_original(projection)
     if x.ndim == 3 and not routed:
         take_over(original, _call_with_a_batch_axis)

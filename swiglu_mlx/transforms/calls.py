@@ -7,10 +7,13 @@ from typing import Any
 
 import mlx.nn as nn
 
-from .trees import snapshot
+from .trees import lasting_class, snapshot
 
 # Called as handler(original_method, module, *args, **kwargs).
 Handler = Callable[..., Any]
+
+# By a module's id, and the method that the handler stands before.
+_interceptors: dict[tuple[int, Any], Handler] = {}
 
 
 def take_over(module: nn.Module, handler: Handler, method: str = "__call__", **extras: Any) -> None:
@@ -18,7 +21,7 @@ def take_over(module: nn.Module, handler: Handler, method: str = "__call__", **e
 
     Python looks ``__call__`` up on the class, so the module gets a subclass of the same name, with
     any ``extras`` as further attributes. Subclasses are kept for reuse: make ``handler`` a
-    top-level function, and keep what differs between modules in ``vars(module)``.
+    top-level function. For a closure, use ``intercepting``.
     """
     module.__class__ = _subclass(type(module), handler, method, **extras)
 
@@ -31,26 +34,24 @@ def hand_back(module: nn.Module, handler: Handler) -> None:
 
 @contextmanager
 def intercepting(modules: Iterable[nn.Module], handler: Handler) -> Iterator[None]:
-    """Inside, the calls of these modules go to ``handler``, which may be a closure. It nests."""
+    """Inside, the calls of these modules go to ``handler``, which may be a closure. It nests.
+
+    Their copies are not intercepted.
+    """
     with ExitStack() as undo:
         for module in {id(module): module for module in modules}.values():
-            kind = type(module)
-            depth = sum("_handler" in vars(base) for base in kind.__mro__)
-            module.__class__ = _subclass(kind, _interceptor(depth), "__call__")
-            vars(module)[f"_interceptor_{depth}"] = handler
-            undo.callback(vars(module).pop, f"_interceptor_{depth}")
+            kind, key = type(module), (id(module), type(module).__call__)
+            take_over(module, _intercept, _lasting_class=lasting_class(module))
+            _interceptors[key] = handler
+            undo.callback(_interceptors.pop, key)
             undo.callback(object.__setattr__, module, "__class__", kind)
         yield
 
 
-@cache
-def _interceptor(depth: int) -> Handler:
-    """Classes are slow to make and to collect, so all the closures at one depth share theirs."""
-
-    def handler(call: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return vars(module)[f"_interceptor_{depth}"](call, module, *args, **kwargs)
-
-    return handler
+def _intercept(call: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Classes are slow to make and to collect, so all closures share this one handler."""
+    handler = _interceptors.get((id(module), call))
+    return handler(call, module, *args, **kwargs) if handler else call(module, *args, **kwargs)
 
 
 def handler_of(module: Any) -> Handler | None:

@@ -8,7 +8,13 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-_PLAIN = {bool, int, float, str, type(None)}
+PLAIN = {bool, int, float, str, type(None)}
+
+
+def lasting_class(module: nn.Module) -> Any:
+    """The class of ``module``, leaving out what ``intercepting`` gives it for a while."""
+    kind = type(module)
+    return vars(kind).get("_lasting_class", kind)
 
 
 def map_arrays(fn: Callable[[mx.array, bool], Any], tree: Any, trainable: bool = True) -> Any:
@@ -16,7 +22,7 @@ def map_arrays(fn: Callable[[mx.array, bool], Any], tree: Any, trainable: bool =
     if isinstance(tree, mx.array):
         return fn(tree, trainable)
     if isinstance(tree, nn.Module):
-        twin = dict.__new__(type(tree))
+        twin = dict.__new__(lasting_class(tree))
         vars(twin).update(vars(tree))
         for key, value in tree.items():
             trains = trainable and tree.trainable_parameter_filter(tree, key, value)
@@ -73,14 +79,15 @@ def with_trainable_arrays(tree: Any, arrays: Iterable[mx.array]) -> Any:
 
 def outline(value: Any) -> Any:
     """What a trace takes for granted about a model: all but the numbers in its arrays."""
-    if type(value) in _PLAIN:
+    if type(value) in PLAIN:
         return value
     if isinstance(value, mx.array):
         return value.shape, value.dtype
     if isinstance(value, nn.Module):
-        # Freezing, modes and options are attributes. patch and checkpointing replace __call__.
+        # Freezing, modes and options are attributes. patch replaces __call__.
         parts = [*value.values(), *vars(value).values()]
-        return type(value), type(value).__call__, [*value, *vars(value)], list(map(outline, parts))
+        kind = lasting_class(value)
+        return kind, kind.__call__, [*value, *vars(value)], list(map(outline, parts))
     if isinstance(value, dict):
         return list(value), list(map(outline, value.values()))
     if isinstance(value, (list, tuple)):

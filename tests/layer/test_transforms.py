@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 from mlx.utils import tree_flatten, tree_map
 
-from swiglu_mlx import SwiGLU, swiglu
+from swiglu_mlx import swiglu
 from swiglu_mlx.device import cpu
 from tests.support.compare import assert_close
 from tests.support.layers import MODES, as_function, as_loss, gradients, make, ours, plain
@@ -146,11 +146,3 @@ def test_eval_mode_compiles_shapeless_and_exports(kind, traced_on, tmp_path, mon
     for x in inputs:
         assert_close(compiled(x), plain(layer, x))
         assert_close(mx.import_function(path)(x)[0], plain(layer, x))
-
-
-@pytest.mark.parametrize("function", [SwiGLU(32), lambda x: swiglu(x, x)], ids=["layer", "gate"])
-def test_exporting_in_training_mode_says_to_call_eval(function, tmp_path):
-    x = mx.ones((4, 32))
-    with pytest.raises(ValueError, match=r"Call eval\(\)"):
-        mx.export_function(str(tmp_path / "layer.mlxfn"), function, x)
-    assert function(x).shape == x.shape  # though this frame names the exporter

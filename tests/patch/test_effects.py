@@ -1,25 +1,17 @@
-"""A proof never loses or repeats a side effect, and does not take harmless code for one."""
+"""A module that keeps state or collects activations is left alone, and harmless code is not."""
 
-import cProfile
-import gc
-import itertools
-import operator
-import signal
-import sys
+from collections import defaultdict, deque
 from functools import partial
 from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 import pytest
 
 from swiglu_mlx import patch
-from swiglu_mlx.proof import effects
 from swiglu_mlx.proof.per_token import NotPerToken, prove_per_token
 from tests.support.compare import assert_close
 from tests.support.mlps import (
-    DIMS,
     MLP,
     as_stock,
     falls_back,
@@ -33,119 +25,30 @@ from tests.support.mlps import uncompiled as uncompiled
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 plain = MLP.__call__
-LOG = []
+LOG = defaultdict(list)
 
 
 def new_state():
-    return {
-        "total": mx.zeros(()),
-        "log": [],
-        "seen": set(),
-        "table": {},
-        "counts": np.zeros(3),
-        "steps": itertools.count(),
-        "lazy": (n for n in range(9)),
-        "rng": np.random.default_rng(0),
-    }
+    return {"log": [0], "seen": {0}, "table": {0: 0}, "lists": {"gate": []}, "last": deque([0], 1)}
 
 
 def contents(state):
-    """Equal for two states if they were changed alike."""
-    upcoming = [next(state.steps), next(state.lazy), state.rng.random()]
-    return [state.total.item(), state.log, state.seen, state.table, list(state.counts), upcoming]
+    return {name: getattr(state, name) for name in new_state()}
 
 
-def adds_to_an_array(state):
-    total = state.total
-    total += 1
-
-
-def writes_into_an_array(state):
-    total = state.total
-    total[...] = total + 1
-
-
-def adds_to_what_a_call_returned(state):
-    total = (lambda: state.total)()
-    total += 1
-
-
-def adds_in_a_loop(state):
-    for total in [mx.zeros(()), state.total]:
-        total += 1
-
-
-def rebinds_and_adds_in_one_line(state):
-    log = []
-    log = state.log; log += [1]  # noqa: E702  # fmt: skip
-
-
-def extends_a_list(state):
-    log = state.log
-    log += [1]
-
-
-def extends_a_list_in_a_local_dict(state):
-    lists = {"log": state.log}
-    lists["log"] += [1]
-
-
-def extends_a_captured_list(state):
-    log = state.log
-
-    def inner():
-        alias = log
-        alias += [1]
-
-    inner()
-
-
-def joins_a_set(state):
-    seen = state.seen
-    seen |= {len(seen)}
-
-
-def sets_an_item(state):
-    table = state.table
-    table[len(table)] = 1
-
-
-def adds_to_a_numpy_view(state):
-    view = state.counts[:2]
-    view += 1
-
-
-def advances_an_iterator(state):
-    for _ in state.steps:
-        break
-
-
-EFFECTS = [
-    adds_to_an_array,
-    writes_into_an_array,
-    adds_to_what_a_call_returned,
-    adds_in_a_loop,
-    rebinds_and_adds_in_one_line,
-    extends_a_list,
-    extends_a_list_in_a_local_dict,
-    extends_a_captured_list,
-    joins_a_set,
-    sets_an_item,
-    adds_to_a_numpy_view,
-    advances_an_iterator,
-    lambda state: state.total.__iadd__(1),
-    lambda state: operator.iadd(state.log, [1]),
-    lambda state: np.add(state.counts, 1, out=state.counts),
-    lambda state: state.counts.fill(state.counts[0] + 1),
-    lambda state: next(state.steps),
-    lambda state: list(itertools.islice(state.lazy, 1)),
-    lambda state: state.rng.random(),
-]
+EFFECTS = {
+    "list": lambda state: state.log.append(1),
+    "set": lambda state: state.seen.add(len(state.seen)),
+    "dict": lambda state: state.table.update({0: state.table[0] + 1}),
+    "list in a dict": lambda state: state.lists["gate"].append(1),
+    "deque": lambda state: state.last.append(state.last[0] + 1),
+    "attribute": lambda state: setattr(state, "log", [*state.log, 1]),
+}
 
 
 @pytest.mark.parametrize("where", ["own", "captured"])
-@pytest.mark.parametrize("effect", EFFECTS)
-def test_an_update_happens_once_for_each_call_and_never_in_a_proof(effect, where):
+@pytest.mark.parametrize("effect", EFFECTS.values(), ids=EFFECTS)
+def test_an_update_happens_once_for_each_call_and_no_proof_leaves_one(effect, where):
     def call(self, x):
         if self.on:
             effect(self if where == "own" else captured)
@@ -161,33 +64,29 @@ def test_an_update_happens_once_for_each_call_and_never_in_a_proof(effect, where
     with pytest.raises(NotPerToken, match="not be safe to repeat"):
         prove_per_token(lambda _, __, rows: (mlp, (rows,)), [], tokens(), 3)
     effect(once := SimpleNamespace(**new_state()))
-    expected = contents(once)
-    assert contents(mlp if where == "own" else captured) == expected
-    assert expected != contents(SimpleNamespace(**new_state()))
+    assert contents(mlp if where == "own" else captured) == contents(once) != new_state()
 
 
-def test_a_global_list_is_not_extended():
+def test_a_module_that_updates_its_own_array_in_place_is_left_alone():
     def call(self, x):
-        log = LOG
-        log += [x.shape]
+        self.total += x.sum()
         return plain(self, x)
 
-    assert "updates log in place" in reason_for_skipping(with_call(call))
+    assert "in place" in reason_for_skipping(mlp := with_call(call, total=mx.array(0.0)))
+    assert mlp.total.item() == 0
+
+
+def test_a_global_that_a_method_fills_is_left_as_it_was():
+    class Logging(MLP):
+        def __call__(self, x):
+            self.note(x)
+            return plain(self, x)
+
+        def note(self, x):
+            LOG["inputs"].append(x)
+
+    assert "a list or dict outside it" in reason_for_skipping(Logging())
     assert not LOG
-
-
-def test_a_partial_of_a_builtin_is_not_called(capsys):
-    mlp = with_call(lambda self, x: self.say(x.shape) or plain(self, x), say=partial(print, "x:"))
-    assert "uses a partial" in reason_for_skipping(mlp)
-    assert not capsys.readouterr().out
-
-
-def test_an_effect_that_only_a_tile_would_reach_is_stopped():
-    log = []
-    mlp = with_call(lambda self, x: (x.shape[1] == 3 and log.append(1)) or -x)
-    with pytest.raises(NotPerToken, match="append"):
-        prove_per_token(lambda _, __, rows: (mlp, (rows,)), [], tokens(), 3)
-    assert not log
 
 
 def fills_a_dict(self, x):
@@ -211,16 +110,7 @@ def multiplies_in_place(self, x):
     return self.c(hidden)
 
 
-def names_types_in_errors(self, x):
-    _ = x.shape[-1] == DIMS or sys.exit(f"{type(self).__name__} got {x.shape}")
-    if not isinstance(x, mx.array):
-        raise TypeError("Expected an array, received " + str(type(x)))
-    return plain(self, x)
-
-
-@pytest.mark.parametrize(
-    "call", [fills_a_dict, fills_a_list, multiplies_in_place, names_types_in_errors]
-)
+@pytest.mark.parametrize("call", [fills_a_dict, fills_a_list, multiplies_in_place])
 def test_code_may_change_what_it_has_made_itself(call, backwards):
     mlp = with_call(call)
     patch(mlp, strict=True)
@@ -228,32 +118,16 @@ def test_code_may_change_what_it_has_made_itself(call, backwards):
     assert backwards == ["silu"]
 
 
-def test_side_effects_are_stopped_before_they_happen(capsys):
-    log, count = [], 0
-
-    def counts(self, x):
-        nonlocal count
-        count += 1
-        return plain(self, x)
-
-    def remembers(self, x):
-        self.last = x
-        return plain(self, x)
-
-    def logs(self, x):
-        try:
-            log.append(x)
-        except Exception:
-            return None
-        return plain(self, x)
-
-    for call in (counts, remembers, logs, lambda self, x: print(x.shape) or plain(self, x)):
-        assert "not safe to run twice" in reason_for_skipping(mlp := with_call(call))
-        assert "last" not in mlp
-    assert (log, count, capsys.readouterr().out) == ([], 0, "")
-
-
-def test_a_hook_that_is_set_later_runs_once_on_real_values():
+@pytest.mark.parametrize(
+    "hook_for",
+    [
+        lambda seen: seen.append,
+        lambda seen: lambda up: seen.append(up),
+        lambda seen: partial(list.append, seen),
+    ],
+    ids=["method", "closure", "partial"],
+)
+def test_a_hook_that_is_set_later_runs_once_on_real_values(hook_for):
     def body(self, gate, up):
         if self.hook:
             self.hook(up)
@@ -261,43 +135,8 @@ def test_a_hook_that_is_set_later_runs_once_on_real_values():
 
     mlp, seen = MLP(body, hook=None), []
     patch(mlp)
-    mlp.hook = seen.append
-    with falls_back("append"):
+    mlp.hook = hook_for(seen)
+    with falls_back("outside it"):
         mlp(tokens())
     assert len(seen) == 1
     assert mx.array_equal(seen[0], mlp.a(tokens()))
-
-
-def test_the_profiler_and_the_collector_are_left_running():
-    mlp = MLP()
-    patch(mlp)
-    with cProfile.Profile():
-        before = sys.getprofile()
-        mlp(tokens())
-        assert sys.getprofile() is before
-    assert sys.getprofile() is None
-    assert gc.isenabled()
-
-
-def test_a_signal_handler_is_not_taken_for_the_modules_code(monkeypatch):
-    harmless = effects._HARMLESS_BUILTINS | {"raise_signal"}
-    monkeypatch.setattr(effects, "_HARMLESS_BUILTINS", harmless)
-    monkeypatch.setattr(signal.raise_signal, "__module__", "builtins")
-    received = []
-    mlp = with_call(lambda self, x: signal.raise_signal(signal.SIGUSR1) or plain(self, x))
-    previous = signal.signal(signal.SIGUSR1, lambda number, frame: received.append(number))
-    try:
-        assert patch(mlp).patched
-    finally:
-        signal.signal(signal.SIGUSR1, previous)
-    assert received == [signal.SIGUSR1]
-
-
-def test_a_debuggers_tracer_is_put_back():
-    mlp, before = MLP(), sys.gettrace()
-    sys.settrace(tracer := lambda *_: None)
-    try:
-        patch(mlp)
-        assert sys.gettrace() is tracer
-    finally:
-        sys.settrace(before)

@@ -1,7 +1,6 @@
-"""If MLX or Python changes something that the proofs rely on, they fail, and say so once."""
+"""If MLX changes something that the proofs rely on, they fail, and say so once."""
 
 import io
-import sys
 import warnings
 
 import mlx.core as mx
@@ -9,7 +8,7 @@ import mlx.nn as nn
 import pytest
 
 from swiglu_mlx import patch
-from swiglu_mlx.proof import effects, graph
+from swiglu_mlx.proof import graph
 from swiglu_mlx.proof.per_token import NotPerToken
 from swiglu_mlx.proof.projections import repeatable
 from tests.support.compare import assert_close
@@ -47,7 +46,6 @@ CHANGES = {
     "op names": reworded_ops(lambda event: event | {"name": event["name"].lower()}),
     "no arguments": reworded_ops(lambda event: event | {"arguments": []}),
     "operand order": reworded_ops(lambda event: event | {"inputs": event["inputs"][::-1]}),
-    "no tracing": lambda monkeypatch: monkeypatch.setattr(sys, "settrace", lambda _: None),
 }
 
 
@@ -59,7 +57,6 @@ def forget_the_trials():
 
 def forget():
     graph.can_read_graphs.cache_clear()
-    effects._can_watch.cache_clear()
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -74,7 +71,7 @@ def test_every_proof_fails_with_one_warning_and_the_stock_code_runs(change, monk
         warnings.simplefilter("always")
         report = patch(nn.Sequential(MLP(), stopped))
         assert_close(results(patched_before, x), expected)
-        with pytest.raises(NotPerToken, match="this release"):
+        with pytest.raises(NotPerToken, match="could not be traced|this release"):
             repeatable(nn.Linear(DIMS, DIMS), x)
     messages = [str(warning.message) for warning in caught]
     assert sum("so models run their original code" in message for message in messages) == 1

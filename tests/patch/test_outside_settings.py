@@ -10,16 +10,13 @@ import pytest
 from swiglu_mlx import patch, token_logprobs
 from tests.support.compare import assert_close
 
-pytestmark = pytest.mark.filterwarnings("ignore:Nothing was patched")
 STRENGTH, TABLE, VARIABLE = 1.0, {"strength": 1.0}, ContextVar("strength", default=1.0)
 CONFIG = SimpleNamespace(strength=1.0)
 SOURCES = {
     "global": lambda self: STRENGTH,
     "global dict": lambda self: TABLE["strength"],
-    "context variable": lambda self: VARIABLE.get(),
     "config": lambda self: self.config.strength,
     "class attribute": lambda self: self.shared,
-    "own attribute": lambda self: self.own,
 }
 
 
@@ -50,12 +47,20 @@ def gradients_at_minus_one(slider, run):
     return nn.value_and_grad(slider, loss)()
 
 
-@pytest.mark.parametrize("source", SOURCES)
-def test_an_adapter_that_reads_a_setting_outside_itself_is_not_run_again(source):
-    slider, x = Slider(SOURCES[source]), mx.random.normal((5, 8))
+@pytest.mark.parametrize("source", [lambda self: self.own, lambda self: VARIABLE.get()])
+def test_an_adapter_runs_again_with_its_attributes_and_context_variables_as_they_were(source):
+    slider, x = Slider(source), mx.random.normal((5, 8))
     expected = gradients_at_minus_one(slider, lambda: slider(x))
-    assert bool(patch(slider).smaller_gain) == (source != "own attribute")
+    assert patch(slider).projections
     assert_close(gradients_at_minus_one(slider, lambda: slider(x)), expected)
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_an_adapter_that_has_changed_raises_rather_than_give_a_wrong_gradient(source):
+    slider = Slider(SOURCES[source])
+    patch(slider)
+    with pytest.raises(RuntimeError, match="computes something else in the backward pass"):
+        gradients_at_minus_one(slider, lambda: slider(mx.ones((5, 8))))
 
 
 def test_a_tiled_head_that_has_changed_raises_rather_than_give_a_wrong_gradient():

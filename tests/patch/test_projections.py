@@ -102,8 +102,9 @@ def test_a_copy_keeps_every_role(clone, on_cpu):
     assert_close(results(twin, IDS), results(model, IDS))
 
 
-def test_a_pickle_of_the_first_release_loads_and_gives_its_outputs():
-    saved = pickle.loads((Path(__file__).parents[1] / "data" / "layers.pkl").read_bytes())
+@pytest.mark.parametrize("file", ["layers.pkl", "layers_second_release.pkl"])
+def test_a_pickle_of_each_release_loads_and_gives_its_outputs(file):
+    saved = pickle.loads((Path(__file__).parents[1] / "data" / file).read_bytes())
     assert any(taken_over(module) for module, _ in saved["cases"])
     for module, output in saved["cases"]:
         assert_close(module(saved["x"]), output)
@@ -155,15 +156,6 @@ def test_eval_mode_exports_compiles_shapeless_and_differentiates(on_cpu, ours, t
     compiled = mx.compile(lambda x: model(x), shapeless=True)
     assert [len(compiled(x)), len(compiled(longer))] == [256, 300]  # no kernel is built
     assert ours.count("eval_mlp") == 2  # nothing can be proved while compiling shapeless
-
-
-def test_exporting_in_training_mode_says_to_call_eval_only_for_an_mlp(tmp_path):
-    mlp, adapter, path = MLP(), Adapter(nn.Linear(DIMS, DIMS)), str(tmp_path / "f.mlxfn")
-    patch(nn.Sequential(mlp, adapter))
-    with pytest.raises(ValueError, match=r"Call eval\(\)"):
-        mx.export_function(path, lambda x: mlp(x), tokens())
-    mx.export_function(path, lambda x: adapter(x), tokens())
-    assert_close(mx.import_function(path)(tokens())[0], adapter(tokens()))
 
 
 class Adapter(nn.Module):
@@ -275,7 +267,7 @@ CALLS = []
 UNSAFE = {
     "Scan op may mix tokens": lambda x: mx.cumsum(x, axis=1),
     "depends on the shape": lambda x: x / x.shape[1],
-    "calls list.append": lambda x: CALLS.append(x.shape) or x,
+    "a list or dict outside it": lambda x: CALLS.append(x.shape) or x,
 }
 
 

@@ -53,8 +53,7 @@ def with_real_kernel_nodes(fn):
         return x + 1
 
     with _gpu_route("metal"), mock.patch.object(kernels, "passes_trial", return_value=True):
-        trace = mx.export_function  # under its own name, the layer would refuse to be exported
-        trace(lambda _: None, exported, mx.zeros(1))
+        mx.export_function(lambda _: None, exported, mx.zeros(1))
     return results[0]
 
 
