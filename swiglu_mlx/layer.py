@@ -11,7 +11,7 @@ import mlx.nn as nn
 from .core.linears import logical_shape
 from .core.mlp import eval_mlp, gated_mlp, lean_pays
 from .gate import ACTIVATIONS, exportable_gate, gate_forward, matched
-from .settings import Settings, check_flag, check_floating, positive_integer
+from .settings import Settings, check_flag, check_floating, expects_gradient, positive_integer
 from .transforms.trees import arrays_in, snapshot, with_arrays
 from .weights import Layout, Weights, build_layer, load_layer, save_layer
 from .weights.layers import linear_holding
@@ -91,7 +91,7 @@ class SwiGLU(nn.Module):
         if x.shape[-1:] != (self.dims,):
             raise ValueError(f"Expected x of shape (..., {self.dims}), received {x.shape}.")
         layers = self.gate_proj, self.up_proj, self.down_proj
-        if self.training and lean_pays(x, self.settings.recomputes()):
+        if expects_gradient(self) and lean_pays(x, self.settings.recomputes()):
             return gated_mlp(layers, x, self.settings)
         return eval_mlp(layers, x, self.settings.activation)
 

@@ -1,18 +1,25 @@
 """The options of a gated MLP, and the checks on what users pass."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from .gate import ACTIVATIONS
 from .transforms.autodiff import is_floating
+from .transforms.switches import Switch
 
-_recompute_everywhere = ContextVar("recompute_everywhere", default=False)
+# Inside, each SwiGLU layer and patched MLP acts as if it had ``recompute=True``.
+recomputing = Switch("recomputing")
+# Inside, they and patched adapters take the lean route even in eval mode. Dropout stays off.
+differentiating = Switch("differentiating")
+
+
+def expects_gradient(module: nn.Module) -> bool:
+    """Whether a call of ``module`` made now should prepare for a backward pass."""
+    return module.training or differentiating.is_on()
 
 
 def positive_integer(name: str, value: Any) -> int:
@@ -59,14 +66,4 @@ class Settings:
 
     def recomputes(self) -> bool:
         """Whether a call made now holds only its input."""
-        return self.recompute or _recompute_everywhere.get()
-
-
-@contextmanager
-def recomputing() -> Iterator[None]:
-    """Inside, each SwiGLU layer and patched MLP acts as if it had ``recompute=True``."""
-    token = _recompute_everywhere.set(True)
-    try:
-        yield
-    finally:
-        _recompute_everywhere.reset(token)
+        return self.recompute or recomputing.is_on()

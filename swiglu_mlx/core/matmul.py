@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from .. import device
 from ..device import cpu
-from ..transforms.autodiff import ordinary_ops_only
+from ..transforms.autodiff import exportable
 
 
 def at_least_float32(x: mx.array) -> mx.array:
@@ -34,7 +34,7 @@ def matmul(
         plus = plus.astype(mx.result_type(plus, dtype))
     if experts is not None:
         product = mx.gather_mm(x, matrix, rhs_indices=experts, sorted_indices=True)
-    elif plus is not None and plus.dtype == dtype and not ordinary_ops_only():
+    elif plus is not None and plus.dtype == dtype and not exportable.is_on():
         # Not in eval mode: addmm's vmap and shapeless export go wrong where an add's do not.
         product, plus = mx.addmm(plus, x, matrix), None
     else:

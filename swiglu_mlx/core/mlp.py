@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from .. import device
 from ..gate import ACTIVATIONS, Activation, exportable_gate, gate_forward, matched
-from ..settings import Settings
+from ..settings import Settings, expects_gradient
 from ..transforms.autodiff import exportable
 from ..transforms.ordering import other_gradients_first
 from ..transforms.trees import trainable_arrays, with_trainable_arrays
@@ -64,7 +64,7 @@ def lean_linear(module: Any, x: mx.array) -> mx.array | None:
     """One projection outside an MLP, in its own mode. None if there is nothing to gain."""
     if not _gains(module, x):
         return None
-    if not module.training:
+    if not expects_gradient(module):
         return eval_projection(module, x)
     x, [module] = _weight_gradients_first(x, [module])
     return start_projection(module, x).output()
@@ -73,13 +73,13 @@ def lean_linear(module: Any, x: mx.array) -> mx.array | None:
 def _gains(module: Any, x: Any) -> bool:
     if not (isinstance(x, mx.array) and x.dtype in (mx.float32, mx.bfloat16, mx.float16)):
         return False
-    if not (lean_pays(x) if module.training else device.eval_pays(x)):
+    if not (lean_pays(x) if expects_gradient(module) else device.eval_pays(x)):
         return False
     match kind_of(module):
         case "dense" | "quantized":  # autodiff holds only x for these too
             return device.converting_pays(x, module["weight"])
         case "repeatable":
-            return module.training
+            return expects_gradient(module)
         case kind:
             return kind is not None
 

@@ -5,7 +5,7 @@ from functools import cache, partial
 
 import mlx.core as mx
 
-from ..transforms.autodiff import ordinary_ops_only, with_vjp
+from ..transforms.autodiff import exportable, with_vjp
 from ..transforms.ordering import barrier
 from . import converting_pays, is_cpu
 
@@ -30,7 +30,7 @@ def widened(x: mx.array, weight: mx.array) -> mx.array:
 
 def dequantize_4_bits(weight: mx.array, scales: mx.array, biases: mx.array) -> mx.array:
     """Faster than ``mx.dequantize``, as it looks up both codes of a byte at once."""
-    if ordinary_ops_only():  # a view cannot be compiled shapeless
+    if exportable.is_on():  # a view cannot be compiled shapeless
         return mx.dequantize(weight, scales, biases, 8 * weight.size // scales.size, bits=4)
     byte = mx.arange(256)
     pairs = mx.stack([byte % 16, byte // 16], axis=1).astype(mx.float32).view(mx.uint64)
@@ -43,7 +43,7 @@ def sigmoid(x: mx.array) -> mx.array:
     """``mx.sigmoid``, several times as fast on a long float32 array."""
     if x.dtype != mx.float32 or not table_pays(x):
         return mx.sigmoid(x)
-    if not ordinary_ops_only():
+    if not exportable.is_on():
         return with_vjp(_sigmoid_by_table, _sigmoid_grad, x, plain=mx.sigmoid)
     return _with_sigmoids_derivatives(_sigmoid_by_table(mx.stop_gradient(x)), x)
 
@@ -95,7 +95,7 @@ def paced(product: mx.array, terms: int) -> mx.array:
     MLX's CPU back end allocates results some 50 ops ahead of computing them. That raises the peak,
     and overflows its 32 MB buffer cache into page faults that can take a third of a step.
     """
-    if product.size * terms < MIN_PRODUCTS_TO_PACE or ordinary_ops_only() or not is_cpu():
+    if product.size * terms < MIN_PRODUCTS_TO_PACE or exportable.is_on() or not is_cpu():
         return product
     source = mx.stop_gradient(product)
     views = [mx.broadcast_to(source, (n, *product.shape)) for n in range(1, EMPTY_OPS)]

@@ -20,6 +20,7 @@ from ..core.mlp import eval_mlp, gated_mlp, lean_linear, lean_pays
 from ..proof.mlp import Recipe, Unproved, prove
 from ..proof.per_token import NotPerToken
 from ..proof.projections import linears_of, repeatable
+from ..settings import expects_gradient
 from ..transforms.calls import as_original
 from ..transforms.trees import arrays_in
 
@@ -34,7 +35,7 @@ def call_mlp(original: Original, module: nn.Module, *args: Any, **kwargs: Any) -
     try:
         recipe = prove(module, args, kwargs)
     except Unproved as reason:
-        if module.training:  # in eval mode only some speed is lost
+        if expects_gradient(module):  # in eval mode only some speed is lost
             message = f"A patched {type(module).__name__} runs its original code, as {reason}."
             warnings.warn(message, stacklevel=3)
     else:
@@ -45,7 +46,8 @@ def call_mlp(original: Original, module: nn.Module, *args: Any, **kwargs: Any) -
 def call_layer(original: Original, layer: nn.Module, x: mx.array) -> mx.array:
     """Our own ``SwiGLU`` with projections of unknown class, which it cannot prove for itself."""
     twin = as_original(layer)
-    if layer.training and isinstance(x, mx.array) and lean_pays(x, layer.settings.recomputes()):
+    is_lean = isinstance(x, mx.array) and lean_pays(x, layer.settings.recomputes())
+    if is_lean and expects_gradient(layer):
         for name in linears_of(layer):
             twin[name] = _marked_if_repeatable(layer[name], x)
     return original(twin, x)
@@ -62,7 +64,7 @@ def call_adapter(original: Original, module: nn.Module, *args: Any, **kwargs: An
     out = None
     match args:
         case [mx.array() as x] if not kwargs:
-            may_gain = module.training and lean_pays(x)
+            may_gain = expects_gradient(module) and lean_pays(x)
             out = lean_linear(_marked_if_repeatable(module, x) if may_gain else module, x)
     return original(module, *args, **kwargs) if out is None else out
 
@@ -70,14 +72,14 @@ def call_adapter(original: Original, module: nn.Module, *args: Any, **kwargs: An
 def _is_worth_a_proof(module: nn.Module, x: mx.array, *others: mx.array) -> bool:
     if others and device.only_we_can_run(module):
         return True
-    if module.training:
+    if expects_gradient(module):
         return lean_pays(x, module._lean_options.recomputes())
     return device.eval_pays(x) and device.eval_pays_for_a_proof(x, arrays_in(module))
 
 
 def _run_recipe(recipe: Recipe, module: nn.Module, x: mx.array, *others: mx.array) -> mx.array:
     layers = [module[name] for name in recipe.names]
-    if not module.training:
+    if not expects_gradient(module):
         if recipe.routed:
             return eval_experts(layers, x, others[0], recipe.activation)
         return eval_mlp(layers, x, recipe.activation, recipe.up_first)

@@ -1,36 +1,22 @@
 """Custom gradients that hold under every transform. docs/design.md has the reasons."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
+from .switches import Switch
 from .trees import arrays_in, map_arrays, structure_of, with_arrays
 
 Arrays = list[mx.array]
 
-_exportable = ContextVar("exportable", default=False)
+# Inside, our routes use no custom function, which can be neither exported nor shapeless.
+exportable = Switch("exportable")
 
 
 def is_floating(array: mx.array) -> bool:
     return mx.issubdtype(array.dtype, mx.floating)
-
-
-@contextmanager
-def exportable() -> Iterator[None]:
-    """Inside, our routes use no custom function, which can be neither exported nor shapeless."""
-    token = _exportable.set(True)
-    try:
-        yield
-    finally:
-        _exportable.reset(token)
-
-
-def ordinary_ops_only() -> bool:
-    return _exportable.get()
 
 
 def with_vjp(

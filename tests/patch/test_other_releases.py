@@ -71,7 +71,7 @@ def test_every_proof_fails_with_one_warning_and_the_stock_code_runs(change, monk
         warnings.simplefilter("always")
         report = patch(nn.Sequential(MLP(), stopped))
         assert_close(results(patched_before, x), expected)
-        with pytest.raises(NotPerToken, match="could not be traced|this release"):
+        with pytest.raises(NotPerToken, match=r"could not be traced|this release"):
             repeatable(nn.Linear(DIMS, DIMS), x)
     messages = [str(warning.message) for warning in caught]
     assert sum("so models run their original code" in message for message in messages) == 1
