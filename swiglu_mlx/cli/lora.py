@@ -1,101 +1,120 @@
-"""``swiglu-mlx lora``: mlx-lm's own command, with its loop replaced by ours.
+"""``swiglu-mlx lora``, from top to bottom."""
 
-mlx-lm has no hook for this, so a few of its names are rebound while it runs.
-"""
-
-import argparse
+import math
 import os
-import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+import shlex
+import signal
+from collections.abc import Sequence
 from typing import Any
 
-from mlx_lm import lora
-from mlx_lm.cli_ui import rprint
-from mlx_lm.tuner.datasets import load_dataset
-from mlx_lm.utils import save_config
+import mlx.core as mx
+from mlx_lm import lora as stock
+from mlx_lm.cli_ui import make_console, print_lora_run_header, rprint
+from mlx_lm.tuner.callbacks import TrainingCallback
+from mlx_lm.tuner.utils import load_adapters, print_trainable_parameters
+from mlx_lm.utils import maybe_set_recommended_wired_limit
+from tqdm import tqdm
 
 from .. import device
-from . import process
-from .stock import load_model, one_line_errors, rebound
-from .training import Trainer
-
-_DESCRIPTION = (
-    "Fine-tune a language model as mlx_lm.lora does, in less memory. It takes the same flags, "
-    "config files and data, and its adapters load in mlx-lm. It gives the model the lean backward "
-    "pass, leaves out padding, and computes logits only for the tokens that count."
-)
-_COUNTS = (
-    "iters",
-    "batch_size",
-    "grad_accumulation_steps",
-    "steps_per_report",
-    "steps_per_eval",
-    "save_every",
-)
+from ..lm.patch import patch
+from ..step import lm_value_and_grad
+from . import data, process
+from .options import parse
+from .rows import Row
+from .saving import Folder
+from .stock import load_model, one_line_errors, refuse
+from .trainable import build_optimizer, is_quantized, make_trainable
+from .training import Tally, Trainer
 
 
 def main(argv: Sequence[str]) -> int:
-    with (
-        one_line_errors("continue"),
-        rebound(sys, argv=["swiglu-mlx lora", *argv]),
-        rebound(lora, build_parser=partial(_extended, lora.build_parser())),
-        rebound(lora, run=partial(_run, lora.run)),
-    ):
-        lora.main()
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
+    with one_line_errors("continue"):
+        return _run(parse(argv))
+
+
+def _run(options: Any) -> int:
+    if process.blas_is_slow():
+        rprint(f"BLAS: {device.describe_blas()}")
+    rprint("Loading pretrained model")
+    trust = {"trust_remote_code": options.trust_remote_code}
+    model, tokenizer = load_model(options.model, tokenizer_config=dict(trust), **trust)
+    rprint("Loading datasets")
+    splits = data.load(options, tokenizer)
+
+    if options.train:
+        make_trainable(model, options)
+        if mx.distributed.init().rank() == 0:
+            print_lora_run_header(make_console(), options)
+        print_trainable_parameters(model)
+    elif options.adapter_path:  # an empty path tests the model as it is
+        load_adapters(model, options.adapter_path)
+    maybe_set_recommended_wired_limit()
+    report = patch(model, recompute=bool(options.recompute))
+    rprint(f"swiglu-mlx, recompute={options.recompute}:\n{report}")
+    for split, rows in splits.items():
+        rprint(*data.describe(split, rows, options), sep="\n", flush=True)
+    step = lm_value_and_grad(model, checkpoint=bool(options.grad_checkpoint))
+    trainer = Trainer(model, step, options)
+
+    try:
+        if options.train:
+            _train(trainer, splits, Folder(options, data.fingerprint(splits["train"], tokenizer)))
+        tested = _test(trainer, splits["test"]) if options.test else Tally()
+    except KeyboardInterrupt:
+        rprint(f"Interrupted after {trainer.iteration} iterations.")
+        return 128 + (trainer.signals.received or signal.SIGINT)
+    _print_summary(trainer.trained if options.train else tested, step)
+    if options.train:
+        _print_next_steps(options, is_quantized(model), is_chat=bool(splits["train"][0].roles))
     return 0
 
 
-def _extended(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    parser.prog, parser.description = "swiglu-mlx lora", _DESCRIPTION
-    parser.add_argument_group("added by swiglu-mlx").add_argument(
-        "--recompute",
-        action=argparse.BooleanOptionalAction,
-        help="Hold only each MLP's input, for two more matmuls. Default: on with "
-        "--grad-checkpoint, where it costs nothing more, and otherwise off.",
-    )
-    return parser
-
-
-def _run(stock_run: Callable[[Any], None], options: Any) -> None:
-    _check(options)
-    if options.recompute is None:
-        options.recompute = bool(options.grad_checkpoint)
-    if process.blas_is_slow():
-        rprint(f"BLAS: {device.describe_blas()}")
-    trainer = Trainer(options)
-    with rebound(
-        lora,
-        load=load_model,
-        load_dataset=_load_data,
-        save_config=_try_config,
-        train=trainer.train,
-        evaluate=trainer.test,
-    ):
-        stock_run(options)
-    rprint(trainer.summary())
-
-
-def _check(options: Any) -> None:
-    if not isinstance(options.recompute, bool | None):
-        sys.exit(
-            f"swiglu-mlx: expected recompute to be true or false, received {options.recompute!r}."
+def _train(trainer: Trainer, splits: dict[str, list[Row]], folder: Folder) -> None:
+    options = trainer.options
+    optimizer = build_optimizer(options)
+    with folder.claimed():
+        callback = stock.get_reporting_callbacks(
+            options.report_to,
+            project_name=options.project_name,
+            log_dir=options.adapter_path,
+            config=vars(options),
         )
-    for name in _COUNTS:
-        value = getattr(options, name)
-        if not isinstance(value, int | float) or value < 1:
-            sys.exit(f"swiglu-mlx: expected {name} to be at least 1, received {value!r}.")
+        try:
+            trainer.train(splits, optimizer, folder, callback or TrainingCallback())
+        finally:
+            if folder.set_aside:
+                rprint(f"The files of an earlier run are now in {folder.set_aside}.")
+            if saved := folder.saved_iteration:
+                advice = " To go on, add --resume." if saved < options.iters else ""
+                rprint(f"Saved iteration {saved} to {folder.path}.{advice}")
+    if not trainer.tokens:
+        refuse("no token counted in these iterations, so nothing was saved")
 
 
-def _load_data(options: Any, tokenizer: Any) -> Any:
-    advice = (
-        "Give a folder whose train.jsonl, valid.jsonl and test.jsonl have one JSON object on each "
-        "line, or a Hugging Face name, which needs the datasets package."
-    )
-    with one_line_errors(f"load the data {getattr(options, 'hf_dataset', options.data)!r}", advice):
-        return load_dataset(options, tokenizer)
+def _test(trainer: Trainer, rows: list[Row]) -> Tally:
+    batches = data.sample(rows, trainer.options, trainer.options.test_batches)
+    with tqdm(total=len(batches), desc="Calculating loss...", disable=trainer.rank > 0) as bar:
+        tested = trainer.evaluate(batches, bar.update)
+    rprint(f"Test loss {tested.loss:.3f}, Test ppl {math.exp(tested.loss):.3f}.")
+    return tested
 
 
-def _try_config(config: dict[str, Any], _path: Any) -> None:
-    """The config is saved only with weights, as older weights in the folder still need theirs."""
-    save_config(config, os.devnull)
+def _print_summary(work: Tally, step: Any) -> None:
+    rprint(f"Peak memory: {mx.get_peak_memory() / 2**20:,.0f} MiB")
+    if work.tokens and (given := step.positions_given):
+        rprint(
+            f"Speed: {work.tokens / work.seconds:,.1f} counted tokens per second\n"
+            f"Positions skipped: {1 - step.positions_run / given:.0%} in the blocks, "
+            f"{1 - step.positions_scored / given:.0%} in the output head"
+        )
+
+
+def _print_next_steps(options: Any, quantized: bool, is_chat: bool) -> None:
+    flags = shlex.join(["--model", options.model, "--adapter-path", options.adapter_path])
+    flags += " --trust-remote-code" if options.trust_remote_code else ""
+    template = "" if is_chat else " --ignore-chat-template"
+    # Quantizing the fused weights again would round most of the tuning away.
+    precision = " --dequantize" if quantized else ""
+    rprint(f"To generate:\n  mlx_lm.generate {flags}{template} --prompt 'Hello, who are you?'")
+    rprint(f"To fuse into one model:\n  mlx_lm.fuse {flags}{precision}")

@@ -4,7 +4,7 @@ import sys
 import textwrap
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import mlx_lm
 
@@ -17,6 +17,10 @@ def rebound(owner: Any, **replacements: Any) -> Iterator[None]:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
         yield
+
+
+def refuse(reason: str) -> NoReturn:
+    sys.exit(f"swiglu-mlx: {reason}.")
 
 
 @contextmanager

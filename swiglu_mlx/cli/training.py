@@ -1,30 +1,30 @@
 """The loop of ``swiglu-mlx lora``, as mlx-lm's own loop cannot be given another step."""
 
+import json
 import math
-import sys
+import operator
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.cli_ui import TrainUI, rprint
-from mlx_lm.tuner.callbacks import TrainingCallback
-from mlx_lm.tuner.trainer import iterate_batches
-from mlx_lm.utils import maybe_set_recommended_wired_limit, save_config
 
-from ..lm.patch import patch
-from ..step import lm_value_and_grad
-from .stock import one_line_errors
-from .updates import Updater, sum_over_ranks
+from ..transforms.private import overwrite_generator_state
+from ..transforms.randomness import current_key, replaying
+from . import data
+from .rows import Row
+from .saving import ADAPTERS, Folder, Snapshot
+from .signals import Signals
+from .stock import refuse
+from .updates import Updater
 
 
-@dataclass
+@dataclass(frozen=True)
 class Tally:
     """Sums over some batches, and over all ranks."""
 
@@ -33,11 +33,8 @@ class Tally:
     summed_loss: float = 0.0
     seconds: float = 0.0
 
-    def add(self, other: "Tally") -> None:
-        self.batches += other.batches
-        self.tokens += other.tokens
-        self.summed_loss += other.summed_loss
-        self.seconds += other.seconds
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*map(operator.add, vars(self).values(), vars(other).values()))
 
     @property
     def loss(self) -> float:
@@ -45,165 +42,160 @@ class Tally:
 
 
 class Trainer:
-    """``train`` and ``test`` stand in for mlx-lm's ``train`` and ``evaluate``."""
+    """Trains and evaluates. An iteration is one batch, and a window is the batches of one update.
 
-    def __init__(self, options: Any):
-        self.options = options
-        self.world = mx.distributed.init()
-        self.trained, self.tested = Tally(), Tally()
+    Attributes:
+        iteration, tokens: How many have been trained on, those before a resume included.
+        trained: The training since this process started.
+    """
+
+    def __init__(self, model: Any, step: Any, options: Any):
+        self.model, self.step, self.options = model, step, options
+        self.rank, self.signals = mx.distributed.init().rank(), Signals()
+        self.iteration = self.tokens = 0
+        self.trained = Tally()
 
     def train(
-        self,
-        model: nn.Module,
-        optimizer: Any,
-        train_dataset: Any,
-        val_dataset: Any,
-        training_callback: TrainingCallback | None,
-        **_: Any,
+        self, splits: dict[str, list[Row]], optimizer: Any, folder: Folder, callback: Any
     ) -> None:
-        self._prepare(model)
-        self.updater = Updater(model, optimizer)
-        self.callback = training_callback or TrainingCallback()
-        try:
-            with TrainUI(self.options.iters, self.world.rank()) as self.display:
-                self._loop(train_dataset, val_dataset)
-        except KeyboardInterrupt:
-            outcome = f"Saved to {self.options.adapter_path}" if self._save() else "Nothing to save"
-            rprint(f"Interrupted after {self.trained.batches} iterations. {outcome}.")
-            raise
-        if not self._save():
-            sys.exit(
-                "swiglu-mlx: no update was made, so nothing was saved. Expected at least "
-                "grad_accumulation_steps iterations, with a token that counts within "
-                f"max_seq_length; received {self.trained.batches}, with {self.trained.tokens}."
-            )
+        self.updater, self.folder, self.callback = Updater(self.model, optimizer), folder, callback
+        if self.options.resume:
+            self._resume()
+        with self.signals.noted(), TrainUI(self.options.iters, self.rank) as self.display:
+            self._advance(self.iteration)
+            try:
+                self._loop(splits["train"], splits["valid"])
+            finally:
+                folder.save()
 
-    def test(self, model: nn.Module, dataset: Any, progress_callback: Any, **_: Any) -> float:
-        if not self.options.train:
-            self._prepare(model)
-        batches = self._batches("test", dataset, self.options.test_batches)
-        self.tested = self._evaluate(batches, progress_callback or (lambda: None))
-        return self.tested.loss
-
-    def summary(self) -> str:
-        work = self.trained if self.options.train else self.tested
-        given = self.step.positions_given
-        return (
-            f"Peak memory: {mx.get_peak_memory() / 2**20:,.0f} MiB\n"
-            f"Speed: {work.tokens / work.seconds:,.1f} counted tokens per second\n"
-            f"Positions skipped: {1 - self.step.positions_run / given:.0%} in the blocks, "
-            f"{1 - self.step.positions_scored / given:.0%} in the output head"
-        )
-
-    def _prepare(self, model: nn.Module) -> None:
-        maybe_set_recommended_wired_limit()
-        report = patch(model, recompute=self.options.recompute)
-        rprint(f"swiglu-mlx, recompute={self.options.recompute}:\n{report}", flush=True)
-        self.model = model
-        self.step = lm_value_and_grad(model, checkpoint=bool(self.options.grad_checkpoint))
-
-    def _loop(self, train_set: Any, valid_set: Any) -> None:
-        options, recent = self.options, Tally()
-        batches = self._batches("training", train_set, options.iters, loop=True)
-        for iteration, batch in enumerate(batches, start=1):
-            last = iteration == options.iters
-            if valid_set and (iteration == 1 or last or iteration % options.steps_per_eval == 0):
-                self._validate(iteration, valid_set)
-            tally = self._learn(iteration, batch)
-            self.trained.add(tally)
-            recent.add(tally)
-            self.display.advance()
-            if recent.tokens and (last or iteration % options.steps_per_report == 0):
-                self._report(iteration, recent)
-                recent = Tally()
-            if iteration % options.save_every == 0:
-                numbered = f"{iteration:07d}_adapters.safetensors"
-                if self._save(numbered):
-                    self.display.report_save(Path(numbered))
-
-    def _batches(self, name: str, dataset: Any, count: int, loop: bool = False) -> Iterator[Any]:
-        """The first ``count`` of mlx-lm's batches, or all of them if that is -1."""
-        size, length = self.options.batch_size, self.options.max_seq_length
-        batches = iterate_batches(dataset, size, length, loop=loop, comm_group=self.world)
-        with one_line_errors(f"make a batch of the {name} data"):
-            for ids, lengths in islice(batches, None if count == -1 else count):
-                # mlx-lm gives a row's length as its last position, which makes padding a target.
-                yield ids, lengths - mx.array([0, 1])
-
-    def _learn(self, iteration: int, batch: Any) -> Tally:
-        start = time.perf_counter()
-        self.model.train()
-        (loss, tokens), grads = self.step(*batch)
-        self.updater.add(grads, int(tokens))
-        del grads  # so that the update may reuse their memory
-        if iteration % self.options.grad_accumulation_steps == 0:
-            self.updater.update()
-        tally = self._finish_batch(loss, tokens, start)
-        if not math.isfinite(tally.summed_loss):
-            self._stop(f"the loss of iteration {iteration} is")
-        return tally
-
-    def _evaluate(self, batches: Iterator[Any], advance: Callable[[], Any]) -> Tally:
+    def evaluate(self, batches: list[list[Row]], advance: Callable[[], Any]) -> Tally:
         self.model.eval()
         total = Tally()
-        for batch in batches:
-            start = time.perf_counter()
-            total.add(self._finish_batch(*self.step.loss(*batch), start))
-            advance()
+        with replaying(current_key()):  # so that training draws the same numbers without this
+            for rows in batches:
+                start = time.perf_counter()
+                batch, weights = data.padded(rows, self.options.max_seq_length)
+                with self.signals.interruptible():
+                    loss, tokens = map(float, self.step.loss(batch, weights=weights))
+                total += Tally(1, *self._over_ranks(loss, tokens), self._finish(start))
+                advance()
+                self._stop_if_asked()
         return total
 
-    def _finish_batch(self, loss: mx.array, tokens: mx.array, start: float) -> Tally:
-        all_tokens, summed_loss = sum_over_ranks(tokens), sum_over_ranks(loss * tokens)
+    def _loop(self, train: list[Row], valid: list[Row]) -> None:
+        options, recent = self.options, Tally()
+        every_batch = chain.from_iterable(data.epochs(train, options))
+        batches = islice(every_batch, self.iteration, options.iters)
+        while window := list(islice(batches, options.grad_accumulation_steps)):
+            before, after = self.iteration, self.iteration + len(window)
+            last = after == options.iters
+            if before == 0 or last or _passes(options.steps_per_eval, before, after):
+                self._validate(valid, after if before else 1)
+            if len(window) < options.grad_accumulation_steps:
+                self.folder.save()  # a longer run would fill this window, so it resumes from here
+            recent += self._learn(window)
+            self._advance(len(window))
+            if recent.tokens and (last or _passes(options.steps_per_report, before, after)):
+                self._report(recent)
+                recent = Tally()
+            if self.tokens and _passes(options.save_every, before, after):
+                self.folder.save(copy := f"{after:07d}_{ADAPTERS}")
+                self.display.report_save(Path(copy))
+            self._stop_if_asked()
+
+    def _learn(self, window: list[list[Row]]) -> Tally:
+        start = time.perf_counter()
+        self.model.train()
+        batches = [data.padded(rows, self.options.max_seq_length) for rows in window]
+        with self.signals.interruptible():
+            (loss, own_tokens), grads = self.step.accumulate(batches)
+            mx.eval(loss, grads)
+        tokens, summed_loss = self._over_ranks(float(loss), float(own_tokens))
+        self.iteration, self.tokens = self.iteration + len(window), self.tokens + tokens
+        self.folder.unsaved = None  # so that the update may reuse the memory
+        if not math.isfinite(summed_loss):
+            self.folder.refuse_as_not_finite(f"the loss of iteration {self.iteration} is")
+        if tokens:  # otherwise not even momentum or decay moves a weight
+            grads = dict(tree_flatten(grads))
+            self.updater.update(grads, float(own_tokens) / tokens, seed=self.iteration)
+        if self.tokens:
+            self.folder.unsaved = self._snapshot()
+        tally = Tally(len(window), tokens, summed_loss, self._finish(start))
+        self.trained += tally
+        return tally
+
+    def _over_ranks(self, loss: float, tokens: float) -> tuple[int, float]:
+        counts, losses = zip(*_from_each_rank([tokens, loss * tokens]), strict=True)
+        return int(sum(counts)), sum(losses)
+
+    def _stop_if_asked(self) -> None:
+        """The ranks stop together, as each would wait for the others."""
+        if number := max(_from_each_rank(self.signals.received)):
+            self.signals.received = number
+            raise KeyboardInterrupt
+
+    def _finish(self, start: float) -> float:
         if mx.get_cache_memory() > self.options.clear_cache_threshold:
             mx.clear_cache()
-        return Tally(1, all_tokens, summed_loss, time.perf_counter() - start)
+        return time.perf_counter() - start
 
-    def _validate(self, iteration: int, dataset: Any) -> None:
-        available = len(dataset) // self.options.batch_size
-        wanted = self.options.val_batches
-        with self.display.val_task(
-            available if wanted == -1 else min(wanted, available)
-        ) as advance:
-            tally = self._evaluate(self._batches("validation", dataset, wanted), advance)
-        self.display.report_val(iteration, tally.loss, tally.seconds)
+    def _advance(self, iterations: int) -> None:
+        for _ in range(iterations):
+            self.display.advance()
+
+    def _validate(self, rows: list[Row], shown_iteration: int) -> None:
+        if not (batches := data.sample(rows, self.options, self.options.val_batches)):
+            return
+        with self.display.val_task(len(batches)) as advance:
+            tally = self.evaluate(batches, advance)
+        self.display.report_val(shown_iteration, tally.loss, tally.seconds)
         self.callback.on_val_loss_report(
-            {"iteration": iteration - 1, "val_loss": tally.loss, "val_time": tally.seconds}
+            {"iteration": shown_iteration - 1, "val_loss": tally.loss, "val_time": tally.seconds}
         )
 
-    def _report(self, iteration: int, recent: Tally) -> None:
+    def _report(self, recent: Tally) -> None:
         speed = recent.tokens / recent.seconds
-        self.display.report_train(iteration, recent.loss, speed, self.trained.tokens)
+        self.display.report_train(self.iteration, recent.loss, speed, self.tokens)
         self.callback.on_train_loss_report(
             {
-                "iteration": iteration,
+                "iteration": self.iteration,
                 "train_loss": recent.loss,
                 "learning_rate": self.updater.optimizer.learning_rate.item(),
                 "iterations_per_second": recent.batches / recent.seconds,
                 "tokens_per_second": speed,
-                "trained_tokens": self.trained.tokens,
+                "trained_tokens": self.tokens,
                 "peak_memory": mx.get_peak_memory() / 1e9,
             }
         )
 
-    def _save(self, *copies: str) -> bool:
-        """Save the weights of the last update, and return whether there has been one."""
-        if self.updater.weights is None:
-            return False
-        weights = dict(tree_flatten(self.updater.weights))
-        if not all(mx.isfinite(array).all() for array in weights.values()):
-            self._stop("the trained weights are")
-        if self.world.rank() == 0:
-            folder = Path(self.options.adapter_path)
-            with TemporaryDirectory(dir=folder) as drafts:  # a failed write must spoil nothing
-                save_config(vars(self.options), Path(drafts, "adapter_config.json"))
-                for name in ("adapters.safetensors", *copies):
-                    mx.save_safetensors(Path(drafts, name), weights)
-                for draft in list(Path(drafts).iterdir()):
-                    draft.replace(folder / draft.name)
-        return True
+    def _snapshot(self) -> Snapshot:
+        progress = {
+            "iteration": self.iteration,
+            "tokens": self.tokens,
+            "random": _from_each_rank(current_key().tolist()),
+            "step": _from_each_rank(None),
+        }
+        return Snapshot(self.updater.state(), progress)
 
-    def _stop(self, subject: str) -> None:
-        sys.exit(
-            f"swiglu-mlx: {subject} not finite, so {self.options.adapter_path} is left as it was "
-            "last saved. Try a lower learning rate, or bfloat16 in place of float16."
-        )
+    def _resume(self) -> None:
+        arrays, progress = self.folder.read_state()
+        if any(other != progress for other in _from_each_rank(progress)):
+            refuse(f"the ranks have different copies of {self.folder.path}")
+        self.updater.restore(arrays)
+        self.iteration, self.tokens = progress["iteration"], progress["tokens"]
+        overwrite_generator_state(mx.array(progress["random"][self.rank], mx.uint32))
+        rprint(f"Resuming after iteration {self.iteration}")
+
+
+def _passes(interval: int, before: int, after: int) -> bool:
+    """Whether the iterations after ``before``, through ``after``, include a multiple of this."""
+    return after // interval > before // interval
+
+
+def _from_each_rank(value: Any) -> list[Any]:
+    """Every rank's ``value``, which travels as JSON."""
+    text = json.dumps(value).encode()
+    with mx.stream(mx.cpu):
+        longest: Any = mx.distributed.all_max(mx.array(len(text))).item()
+        texts: Any = mx.distributed.all_gather(mx.array([[*text.ljust(longest)]])).tolist()
+    return [json.loads(bytes(text)) for text in texts]

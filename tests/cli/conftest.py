@@ -41,5 +41,6 @@ def lora(folders, uncompiled, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")  # mlx-lm sets it, so have it restored
     (tmp_path / "base.yaml").write_text(CONFIG)
-    model, data = map(str, folders)
-    return ["lora", "--model", model, "--data", data, "-c", "base.yaml", "--train"]
+    for name, folder in zip(("model", "data"), folders, strict=True):
+        (tmp_path / name).symlink_to(folder)
+    return ["lora", "--model", "model", "--data", "data", "-c", "base.yaml", "--train"]
