@@ -9,12 +9,7 @@ import mlx.nn as nn
 
 from .gate import ACTIVATIONS
 from .transforms.autodiff import is_floating
-from .transforms.switches import Switch
-
-# Inside, each SwiGLU layer and patched MLP acts as if it had ``recompute=True``.
-recomputing = Switch("recomputing")
-# Inside, they and patched adapters take the lean route even in eval mode. Dropout stays off.
-differentiating = Switch("differentiating")
+from .transforms.switches import differentiating, recomputing
 
 
 def expects_gradient(module: nn.Module) -> bool:

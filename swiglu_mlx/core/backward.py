@@ -26,11 +26,12 @@ from typing import Any
 
 import mlx.core as mx
 
+from .. import device
 from ..gate import Activation, gate_backward, gate_forward
 from ..transforms.autodiff import with_vjp_apart
 from ..transforms.ordering import delayed_until
 from ..transforms.trees import arrays_in
-from .projections import Products, Projection
+from .projections import LoRA, Products, Projection
 
 
 def multiply(projection: Projection, x: mx.array) -> Products:
@@ -45,6 +46,8 @@ def multiply(projection: Projection, x: mx.array) -> Products:
         d_weights = projection.param_grads(x, d_y)
         return d_weights, d_x
 
+    if _autodiff_holds_only(x, projection):
+        return forward(projection, x)  # which makes a far smaller graph
     return with_vjp_apart(forward, backward, projection, x)
 
 
@@ -65,6 +68,14 @@ def gate_and_multiply(
         return d_weights, d_gate, d_up
 
     return with_vjp_apart(forward, backward, down, gate, up)
+
+
+def _autodiff_holds_only(x: mx.array, projection: Projection) -> bool:
+    """Whether this is an adapter whose matmuls take ``x`` and the weights as they are."""
+    match projection:
+        case LoRA(base, a, key=None) if a.experts is None and base.dtype == a.dtype == x.dtype:
+            return not device.traits().has_slow_matmuls
+    return False
 
 
 def _hidden_from_compile(inputs: Any, d_outputs: Products) -> Any:

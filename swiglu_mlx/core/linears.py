@@ -4,6 +4,8 @@ Kinds go by exact type, since a subclass may do more, and by name, so that mlx-l
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import lru_cache, partial
 from numbers import Real
 from typing import Any
 
@@ -12,7 +14,10 @@ import mlx.nn as nn
 
 from ..transforms.calls import original_class
 from ..transforms.private import dropout_keep
-from ..transforms.randomness import can_replay, next_key
+from ..transforms.randomness import can_replay, next_key, replaying
+from ..transforms.switches import exportable
+from ..transforms.trees import trainable_arrays, with_trainable_arrays
+from ..transforms.trials import trial
 from .low_rank import adapter_factors
 from .projections import Dense, DoRA, LoRA, Projection, Quantized
 
@@ -31,8 +36,8 @@ _KINDS = {
     "mlx_lm.tuner.lora.LoRASwitchLinear": "lora",
     "mlx_lm.tuner.dora.DoRALinear": "dora",
     f"{__name__}.Repeatable": "repeatable",
+    "mlx.nn.layers.dropout.Dropout": "dropout",
 }
-_DROPOUT = "mlx.nn.layers.dropout.Dropout"
 
 
 class Repeatable(nn.Module):
@@ -54,12 +59,12 @@ def kind_of(module: Any) -> str | None:
     A "repeatable" module is called too, but may be called again. An embedding stands for its
     ``as_linear``.
     """
-    kind = _KINDS.get(_name_of(module))
+    kind = _kind_of_class(module)
     if kind in ("lora", "dora"):
         return kind if _is_usual_adapter(module) else None
     if kind in ("dense", "quantized"):
         return kind if _is_usual_matrix(module) else None
-    return kind
+    return None if kind == "dropout" else kind
 
 
 def as_projection(
@@ -69,14 +74,7 @@ def as_projection(
 
     If the call would draw a dropout mask, this advances the global generator in the same way.
     """
-    match kind_of(module):
-        case "dense" | "quantized":
-            return _matrix(module, input_dtype, experts)
-        case "lora":
-            return _lora(module, _matrix(module.linear, input_dtype, experts), input_dtype)
-        case "dora":
-            return _dora(module, _matrix(module.linear, input_dtype, experts), input_dtype)
-    return None
+    return _record(kind_of(module), module, input_dtype, experts)
 
 
 def logical_shape(module: Any) -> tuple[int, ...]:
@@ -89,14 +87,62 @@ def logical_shape(module: Any) -> tuple[int, ...]:
     return (*leading, width)
 
 
-def _name_of(module: Any) -> str:
-    """The full name of the module's class, or "" if that class's code has been replaced."""
-    kind = original_class(module)
-    for method in {"__call__", "as_linear"} & vars(kind).keys():
-        code = getattr(vars(kind)[method], "__code__", None)
-        if code is None or code.co_qualname != f"{kind.__name__}.{method}":
-            return ""
-    return f"{kind.__module__}.{kind.__name__}"
+def _kind_of_class(module: Any) -> str | None:
+    """None also if the code of that class has been replaced, or computes something new."""
+    cls = original_class(module)
+    return _kind_by_name(cls, vars(cls).get("__call__"), vars(cls).get("as_linear"))
+
+
+@lru_cache
+def _kind_by_name(cls: type, *methods: Any) -> str | None:
+    kind = _KINDS.get(f"{cls.__module__}.{cls.__name__}")
+    for name, method in zip(("__call__", "as_linear"), methods, strict=True):
+        code = getattr(method, "__code__", None)
+        if method and (code is None or code.co_qualname != f"{cls.__name__}.{name}"):
+            return None
+    return kind if kind in (None, "repeatable", "dropout") or _passes_trial(cls, kind) else None
+
+
+@trial("{0.__name__} is not as we know it, so it is treated as a projection of unknown class")
+def _passes_trial(cls: Any, kind: str) -> bool:
+    """Whether our record for a small module of this class has its output and its gradients."""
+    routed, has_dropout = "Switch" in cls.__name__, kind in ("lora", "dora") and can_replay()
+    same_draws = partial(replaying, mx.random.key(0)) if can_replay() else nullcontext
+
+    def ours(module: Any, x: mx.array) -> mx.array:
+        projection: Any = _record(kind, module, x.dtype, experts)
+        return projection.finish(projection.forward(x))
+
+    def theirs(module: Any, x: mx.array) -> mx.array:
+        return module(x, experts) if routed else getattr(module, "as_linear", module)(x)
+
+    def results(call: Callable[..., mx.array]) -> mx.array:
+        def run(x: mx.array, *weights: mx.array) -> mx.array:
+            with same_draws(), exportable():
+                return call(with_trainable_arrays(module, weights), x)
+
+        outputs, grads = mx.vjp(run, inputs, [inputs[0]])
+        return mx.concatenate([array.flatten() for array in (*outputs, *grads)])
+
+    with same_draws(), mx.stream(mx.cpu):
+        module = cls(64, 64, *[2] * routed, **({"dropout": 0.5} if has_dropout else {}))
+        experts = mx.array([0, 1, 1]) if routed else None
+        shapes = [(3, 1, 64), *(array.shape for array in trainable_arrays(module))]
+        inputs = [mx.random.uniform(-0.25, 0.25, shape) for shape in shapes]
+        return bool(mx.allclose(results(ours), results(theirs), rtol=1e-3, atol=1e-4))
+
+
+def _record(
+    kind: str | None, module: Any, input_dtype: mx.Dtype, experts: mx.array | None
+) -> Projection | None:
+    match kind:
+        case "dense" | "quantized":
+            return _matrix(module, input_dtype, experts)
+        case "lora":
+            return _lora(module, _matrix(module.linear, input_dtype, experts), input_dtype)
+        case "dora":
+            return _dora(module, _matrix(module.linear, input_dtype, experts), input_dtype)
+    return None
 
 
 def _is_usual_matrix(module: Any) -> bool:
@@ -111,9 +157,10 @@ def _is_usual_matrix(module: Any) -> bool:
 
 
 def _is_usual_adapter(module: Any) -> bool:
-    if _name_of(module.dropout) != _DROPOUT or kind_of(module.linear) not in ("dense", "quantized"):
+    dropout, base = module.dropout, module.linear
+    if _kind_of_class(dropout) != "dropout" or kind_of(base) not in ("dense", "quantized"):
         return False
-    keep = dropout_keep(module.dropout)
+    keep = dropout_keep(dropout)
     # An array in place of either number could need a gradient.
     numbers = isinstance(module.scale, Real) and isinstance(keep, Real)
     return numbers and (keep == 1 or can_replay())
@@ -132,8 +179,8 @@ def _matrix(module: Any, input_dtype: mx.Dtype, experts: mx.array | None) -> Den
 
 def _lora(module: Any, base: Dense | Quantized, input_dtype: mx.Dtype) -> LoRA:
     a, b = module["lora_a"], module["lora_b"]
-    if base.experts is None:  # only the experts' factors are stored as (outputs, inputs)
-        a, b = a.T, b.T
+    # The rank comes first in both. Only the experts' factors are stored as (outputs, inputs).
+    a, b = (a.T, b) if base.experts is None else (a, b.swapaxes(-1, -2))
     keep = dropout_keep(module.dropout)
     a, b, scale = adapter_factors(a, b, float(module.scale / keep), input_dtype)
     key = next_key() if keep < 1 else None

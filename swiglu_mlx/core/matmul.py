@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from .. import device
 from ..device import cpu
-from ..transforms.autodiff import exportable
+from ..transforms.switches import exportable
 
 
 def at_least_float32(x: mx.array) -> mx.array:
@@ -63,11 +63,12 @@ def dequantized(
     weight: mx.array, scales: mx.array, biases: mx.array | None, **format: Any
 ) -> mx.array:
     """``mx.dequantize`` to float32."""
-    if biases is not None:
-        scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
-        if format["bits"] == 4 and device.is_cpu():
-            return cpu.dequantize_4_bits(weight, scales, biases)
-    return mx.dequantize(weight, scales, biases, dtype=mx.float32, **format)
+    if biases is None:  # bfloat16 is exact, and mx.compile would confuse two dtypes of one weight
+        return mx.dequantize(weight, scales, **format).astype(mx.float32)
+    scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
+    if format["bits"] == 4 and device.is_cpu():
+        return cpu.dequantize_4_bits(weight, scales, biases)
+    return mx.dequantize(weight, scales, biases, **format)
 
 
 def weight_grad(weight: mx.array, x: mx.array, d_y: mx.array, experts: mx.array | None) -> mx.array:

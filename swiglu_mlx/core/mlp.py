@@ -13,8 +13,8 @@ import mlx.core as mx
 from .. import device
 from ..gate import ACTIVATIONS, Activation, exportable_gate, gate_forward, matched
 from ..settings import Settings, expects_gradient
-from ..transforms.autodiff import exportable
-from ..transforms.ordering import other_gradients_first
+from ..transforms.ordering import weight_gradients_first
+from ..transforms.switches import exportable
 from ..transforms.trees import trainable_arrays, with_trainable_arrays
 from .backward import gate_and_multiply, multiply
 from .linears import as_projection, kind_of, logical_shape
@@ -66,8 +66,8 @@ def lean_linear(module: Any, x: mx.array) -> mx.array | None:
         return None
     if not expects_gradient(module):
         return eval_projection(module, x)
-    x, [module] = _weight_gradients_first(x, [module])
-    return start_projection(module, x).output()
+    rows, [module] = _weight_gradients_first(as_rows(x), [module])
+    return start_projection(module, rows).output().reshape(*x.shape[:-1], -1)
 
 
 def _gains(module: Any, x: Any) -> bool:
@@ -105,15 +105,17 @@ def maybe_recomputed(
     ``expert_indices`` is empty, or one array of each token's experts, (..., k).
     """
     x, layers = _weight_gradients_first(x, layers)
-    if not settings.recomputes():
-        return mlp(layers, x, *expert_indices)
     if unknown := [type(layer).__name__ for layer in layers if kind_of(layer) is None]:
-        message = f"recompute=True is ignored: a {unknown[0]} may not be safe to run twice."
-        warnings.warn(message, stacklevel=2)
+        if settings.recomputes():
+            message = f"recompute=True is ignored: a {unknown[0]} may not be safe to run twice."
+            warnings.warn(message, stacklevel=2)
         return mlp(layers, x, *expert_indices)
     tokens = [as_rows(array) for array in (x, *expert_indices)]
-    tile = settings.tile_tokens or _default_tile(layers, *tokens)
-    out = recomputed(mlp, layers, *tokens, tile=tile)
+    if settings.recomputes():
+        tile = settings.tile_tokens or _default_tile(layers, *tokens)
+        out = recomputed(mlp, layers, *tokens, tile=tile)
+    else:
+        out = mlp(layers, *tokens)
     return out.reshape(*x.shape[:-1], *out.shape[1:])
 
 
@@ -182,7 +184,7 @@ def _weight_gradients_first(x: mx.array, layers: Layers) -> tuple[mx.array, Laye
     weights = trainable_arrays(known)
     if not weights:
         return x, layers
-    x, [weights] = other_gradients_first(x, weights)
+    x, weights = weight_gradients_first(x, weights)
     copies = with_trainable_arrays(known, weights)
     return x, [layer if copy is None else copy for layer, copy in zip(layers, copies, strict=True)]
 

@@ -104,7 +104,7 @@ class Quantized(NamedTuple):
 
 
 class LoRA(NamedTuple):
-    """``y = base(x) + scale * low @ b.T``, where ``low = (x * mask) @ a.T``.
+    """``y = base(x) + scale * low @ b``, where ``low = (x * mask) @ a.T``.
 
     Autodiff holds ``low``, which is only as wide as the rank. The mask is drawn again from ``key``.
     """

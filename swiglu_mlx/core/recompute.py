@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextvars import copy_context
 from itertools import compress
 from typing import Any
 
@@ -84,8 +83,7 @@ class Tiles:
     def __init__(
         self, fn: Callable[..., Any], shared: Any, tokens: Sequence[mx.array], tile: int | None
     ) -> None:
-        context = copy_context()  # the backward pass may come after a ``with`` block has ended
-        self.fn = lambda *args: context.copy().run(fn, *args)
+        self.fn = fn
         self.trainable = trainable_flags(shared)
         self.structure = structure_of(shared)
         self.slices = [slice(None)]

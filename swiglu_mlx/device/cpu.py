@@ -5,8 +5,9 @@ from functools import cache, partial
 
 import mlx.core as mx
 
-from ..transforms.autodiff import exportable, with_vjp
+from ..transforms.autodiff import with_vjp
 from ..transforms.ordering import barrier
+from ..transforms.switches import exportable
 from . import converting_pays, is_cpu
 
 MIN_PRODUCTS_TO_PACE = 2**28  # a few milliseconds, which hide its cost
@@ -97,6 +98,6 @@ def paced(product: mx.array, terms: int) -> mx.array:
     """
     if product.size * terms < MIN_PRODUCTS_TO_PACE or exportable.is_on() or not is_cpu():
         return product
-    source = mx.stop_gradient(product)
-    views = [mx.broadcast_to(source, (n, *product.shape)) for n in range(1, EMPTY_OPS)]
-    return barrier([product, *views])[0]
+    source, shape = mx.stop_gradient(product), product.shape
+    views = [mx.broadcast_to(source, (n, *shape)) for n in range(1, EMPTY_OPS)]
+    return barrier([product], *views)[0]

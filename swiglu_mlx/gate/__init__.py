@@ -7,8 +7,9 @@ import mlx.core as mx
 
 from .. import device
 from ..device import cpu
-from ..transforms.autodiff import exportable, with_vjp
+from ..transforms.autodiff import with_vjp
 from ..transforms.ordering import barrier
+from ..transforms.switches import exportable
 from . import kernels, ops
 from .activations import ACTIVATIONS as ACTIVATIONS
 from .activations import Activation

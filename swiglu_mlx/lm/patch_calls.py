@@ -20,6 +20,7 @@ from ..core.mlp import eval_mlp, gated_mlp, lean_linear, lean_pays
 from ..proof.mlp import Recipe, Unproved, prove
 from ..proof.per_token import NotPerToken
 from ..proof.projections import linears_of, repeatable
+from ..proof.sharing import shared
 from ..settings import expects_gradient
 from ..transforms.calls import as_original
 from ..transforms.trees import arrays_in
@@ -33,7 +34,7 @@ def call_mlp(original: Original, module: nn.Module, *args: Any, **kwargs: Any) -
     if not (arrays and _is_worth_a_proof(module, *arrays)):
         return original(module, *args, **kwargs)
     try:
-        recipe = prove(module, args, kwargs)
+        recipe = shared(prove, module, args, kwargs)
     except Unproved as reason:
         if expects_gradient(module):  # in eval mode only some speed is lost
             message = f"A patched {type(module).__name__} runs its original code, as {reason}."

@@ -67,10 +67,17 @@ def asks_for_exact_types(module: nn.Module) -> bool:
     return isinstance(call, FunctionType) and "type" in inspect.getclosurevars(call).builtins
 
 
-def _containers_reached(module: nn.Module) -> list[Any]:
-    """The containers in ``module``, and those that its methods and its hooks name."""
+def names_outside_state(module: nn.Module) -> bool:
+    """Whether the code in ``module`` names a container, by which it could tell modules apart."""
+    parts = module.modules()
+    hooks = [each for part in parts for each in vars(part).values() if callable(each)]
+    return any(_containers_reached(*hooks, *(type(part).__mro__ for part in parts)))
+
+
+def _containers_reached(*roots: Any) -> list[Any]:
+    """The containers in a module, and those that its methods and its hooks name."""
     reached: dict[int, Any] = {}
-    waiting: list[Any] = [module]
+    waiting = list(roots)
     while waiting:
         value = waiting.pop()
         if type(value) not in PLAIN and id(value) not in reached:
@@ -100,6 +107,8 @@ def _parts(value: Any) -> Iterable[Any]:
             return [each for each in outside if not isinstance(each, type)]
         case MethodType() | BuiltinMethodType():
             return [value.__self__, getattr(value, "__func__", None)]
+        case staticmethod() | classmethod():
+            return [value.__func__]
         case partial():
             return [value.func, value.args, value.keywords]
     return [getattr(value, "__dict__", None)]

@@ -1,6 +1,7 @@
 """Projections of any class: which modules look like one, and which are safe to run twice."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -11,6 +12,7 @@ from ..transforms.autodiff import is_floating
 from ..transforms.calls import as_original, original_copy, take_over
 from ..transforms.trees import arrays_in, with_arrays
 from .per_token import NotPerToken, check_for_changes, prove_per_token
+from .sharing import shared
 
 _SMALL_TILE = 3  # with the whole input, this brackets every tile that recompute may choose
 
@@ -67,6 +69,15 @@ def repeatable(projection: nn.Module, x: mx.array) -> Repeatable:
 
     Only the dtype and the leading axes of ``x`` count. Raises ``NotPerToken``.
     """
+    routed, check = shared(_prove_repeatable, projection, x)
+    original = as_original(projection)
+    if x.ndim == 3 and not routed:
+        take_over(original, _call_with_a_batch_axis)
+    return Repeatable(original, check)
+
+
+def _prove_repeatable(projection: nn.Module, x: mx.array) -> tuple[bool, Callable[[], None]]:
+    """Returns whether it has experts, and a function that raises once the proof is out of date."""
     linear = shape_if_linear(projection)
     if linear is None:
         raise NotPerToken("it is not around one weight matrix")
@@ -86,10 +97,7 @@ def repeatable(projection: nn.Module, x: mx.array) -> Repeatable:
     hidden = mx.zeros((*batch, width), x.dtype)
     weights = arrays_in(skeleton)
     prove_per_token(bind, weights, hidden, _SMALL_TILE, routed)
-    original = as_original(projection)
-    if x.ndim == 3 and not routed:
-        take_over(original, _call_with_a_batch_axis)
-    return Repeatable(original, check_for_changes(bind, weights, hidden, type(original).__name__))
+    return routed, check_for_changes(bind, weights, hidden, type(projection).__name__)
 
 
 def _call_sorted(call: Any, projection: nn.Module, x: mx.array, experts: mx.array) -> mx.array:

@@ -1,18 +1,16 @@
 """Custom gradients that hold under every transform. docs/design.md has the reasons."""
 
 from collections.abc import Callable
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
-from .switches import Switch
+from .switches import differentiating
 from .trees import arrays_in, map_arrays, structure_of, with_arrays
 
 Arrays = list[mx.array]
-
-# Inside, our routes use no custom function, which can be neither exported nor shapeless.
-exportable = Switch("exportable")
 
 
 def is_floating(array: mx.array) -> bool:
@@ -40,9 +38,10 @@ def with_vjp(
         return arrays_in((plain or forward)(*with_arrays(structure, arrays)))
 
     function = mx.custom_function(lambda arrays: forward(*with_arrays(structure, arrays)))
-    function.vjp(on_this_stream(vjp))
-    function.jvp(on_this_stream(partial(_jvp, run_plain)))
-    function.vmap(on_this_stream(partial(_vmap, run_plain)))
+    function.vjp(in_this_context(vjp))
+    if not differentiating.is_on():
+        function.jvp(in_this_context(partial(_jvp, run_plain)))
+        function.vmap(in_this_context(partial(_vmap, run_plain)))
     return function(arrays_in(inputs))
 
 
@@ -64,13 +63,13 @@ _with_value.jvp(lambda _, tangents: tangents[0])
 _with_value.vmap(lambda inputs, axes: (inputs[0], axes[0]))  # vmap has run forward for the carrier
 
 
-def on_this_stream(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """MLX calls a rule later, outside any ``with mx.stream(...)`` that is in force now."""
-    stream = mx.default_stream(mx.default_device())
+def in_this_context(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """MLX calls a rule later, outside ``with mx.stream(...)`` and the other blocks open now."""
+    stream, context = mx.default_stream(mx.default_device()), copy_context()
 
     def run(*args: Any) -> Any:
         with mx.stream(stream):
-            return rule(*args)
+            return context.copy().run(rule, *args)
 
     return run
 

@@ -6,17 +6,19 @@ from typing import Any
 
 import mlx.core as mx
 
-from .autodiff import Arrays, on_this_stream
-from .trees import map_arrays
+from .autodiff import Arrays, in_this_context
+from .switches import differentiating
+from .trees import arrays_in, with_arrays
 
 
-def barrier(arrays: Arrays) -> Arrays:
-    """The same arrays, none available before all are.
+def barrier(arrays: Arrays, *earlier: mx.array) -> Arrays:
+    """The same arrays, none available before all are, nor before ``earlier`` are.
 
     ``mx.compile`` cannot see through it either, so it does not merge work that is repeated on
-    the results with the original. (``mx.depends`` does both, but has no vmap or jvp.)
+    the results with the original. ``mx.depends`` is far cheaper, but has no vmap or jvp.
     """
-    return _barrier(arrays)
+    signals = list(map(mx.stop_gradient, earlier))
+    return mx.depends(arrays, signals) if differentiating.is_on() else _barrier(arrays, signals)
 
 
 def delayed_until(tree: Any, *earlier: mx.array) -> Any:
@@ -26,10 +28,17 @@ def delayed_until(tree: Any, *earlier: mx.array) -> Any:
     """
     if not earlier:
         return tree
-    signals = [mx.stop_gradient(array) for array in earlier]
-    if len(signals) > 1:
-        signals = barrier(signals)[:1]
-    return map_arrays(lambda array, _: barrier([array, *signals])[0], tree)
+    signal = barrier([earlier[0]], *earlier[1:])[0] if len(earlier) > 1 else earlier[0]
+    return with_arrays(tree, [barrier([array], signal)[0] for array in arrays_in(tree)])
+
+
+def weight_gradients_first(x: mx.array, weights: Arrays) -> tuple[mx.array, Arrays]:
+    """``other_gradients_first`` for trainable weights, which is simple if all are wanted."""
+    if differentiating.is_on():
+        x, *weights = _first_gradient_last([x, *weights])
+    else:
+        x, [weights] = other_gradients_first(x, weights)
+    return x, weights
 
 
 def other_gradients_first(x: mx.array, *groups: Arrays) -> tuple[mx.array, list[Arrays]]:
@@ -59,12 +68,12 @@ def other_gradients_first(x: mx.array, *groups: Arrays) -> tuple[mx.array, list[
         return [d_x, *waiting]
 
     x_for_each_offer = [x] + [mx.stop_gradient(x)] * len(groups)  # only the first has a gradient
-    offers = _identity_with_vjp(on_this_stream(choose))(x_for_each_offer)
+    offers = _identity_with_vjp(in_this_context(choose))(x_for_each_offer)
     noticed: list[Arrays] = [
         _identity_with_vjp(partial(notice, number))(group) if group else []
         for number, group in enumerate(groups)
     ]
-    [x, *_], *noticed = _identity_with_vjp(on_this_stream(offer))([offers, *noticed])
+    [x, *_], *noticed = _identity_with_vjp(in_this_context(offer))([offers, *noticed])
     return x, noticed
 
 
@@ -74,10 +83,13 @@ def _identity_with_vjp(backward: Callable[[Any], Any]) -> Any:
     return function
 
 
-def _vmap_barrier(arrays: Arrays, axes: list[int | None]) -> tuple[Arrays, list[int]]:
+def _vmap_barrier(inputs: tuple[Arrays, Arrays], axes: Any) -> tuple[Arrays, list[int]]:
     # Every result is batched: MLX's matmul goes wrong on two that are marked as unbatched.
-    return barrier(mx.vmap(lambda *same: list(same), tuple(axes))(*arrays)), [0] * len(arrays)
+    arrays, signals = mx.vmap(lambda *same: same, axes)(*inputs)
+    return barrier(arrays, *signals), [0] * len(arrays)
 
 
-_barrier = _identity_with_vjp(lambda d_arrays: d_arrays)
+_barrier: Any = mx.custom_function(lambda arrays, signals: arrays)
+_barrier.vjp(lambda inputs, d_arrays, _: (d_arrays, inputs[1]))  # the signals' are never read
 _barrier.vmap(_vmap_barrier)
+_first_gradient_last = _identity_with_vjp(lambda d: [mx.depends(d[0], d[1:]), *d[1:]])

@@ -1,23 +1,37 @@
-"""A switch that is on inside a ``with`` block."""
+"""What a caller can tell all the code inside a ``with`` block."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 
 class Switch:
-    """``with switch():`` turns it on, for this thread. Recompute replays it as it was."""
+    """``with switch():`` turns it on for this thread, and for the backward pass of what runs."""
 
     def __init__(self, name: str) -> None:
-        self._variable = ContextVar(name, default=False)
+        self._notes: ContextVar[list[Any] | None] = ContextVar(name, default=None)
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        token = self._variable.set(True)
+        token = self._notes.set([])
         try:
             yield
         finally:
-            self._variable.reset(token)
+            self._notes.reset(token)
 
     def is_on(self) -> bool:
-        return self._variable.get()
+        return self.notes() is not None
+
+    def notes(self) -> list[Any] | None:
+        """A list that lasts for as long as the ``with`` block."""
+        return self._notes.get()
+
+
+# Use no custom function, which can be neither exported nor compiled shapeless.
+exportable = Switch("exportable")
+# Each SwiGLU layer and patched MLP acts as if it had ``recompute=True``.
+recomputing = Switch("recomputing")
+# The caller takes the gradient of all that is trainable, with no vmap or jvp. So eval mode takes
+# the lean route too, and graphs are smaller.
+differentiating = Switch("differentiating")

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterable
 from copy import copy
-from itertools import compress
+from itertools import compress, repeat
+from types import ModuleType
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
 PLAIN = {bool, int, float, str, type(None)}
+_PLACEHOLDER = mx.array(0)
 
 
 def lasting_class(module: nn.Module) -> Any:
@@ -37,9 +39,13 @@ def map_arrays(fn: Callable[[mx.array, bool], Any], tree: Any, trainable: bool =
 
 
 def arrays_in(tree: Any) -> list[mx.array]:
-    """Every array of ``tree``."""
-    found: list[mx.array] = []
-    map_arrays(lambda array, _: found.append(array), tree)
+    """Every array of ``tree``, in the order of ``map_arrays``."""
+    if isinstance(tree, mx.array):
+        return [tree]
+    found = []
+    if isinstance(tree, (dict, list, tuple)):
+        for value in tree.values() if isinstance(tree, dict) else tree:
+            found += arrays_in(value)
     return found
 
 
@@ -56,19 +62,18 @@ def trainable_arrays(tree: Any) -> list[mx.array]:
 
 def snapshot(tree: Any) -> Any:
     """A copy of ``tree`` that shares its data, but not its later in-place updates."""
-    return map_arrays(lambda array, _: copy(array), tree)
+    return with_arrays(tree, map(copy, arrays_in(tree)))
 
 
 def structure_of(tree: Any) -> Any:
     """A copy of ``tree`` to pass to ``with_arrays``, which keeps none of its arrays alive."""
-    placeholder = mx.array(0)
-    return map_arrays(lambda *_: placeholder, tree)
+    return with_arrays(tree, repeat(_PLACEHOLDER))
 
 
 def with_arrays(tree: Any, arrays: Iterable[mx.array]) -> Any:
     """A copy of ``tree`` that holds ``arrays``, in the order of ``arrays_in``."""
     remaining = iter(arrays)
-    return map_arrays(lambda *_: next(remaining), tree)
+    return map_arrays(lambda *_: next(remaining), tree, trainable=False)
 
 
 def with_trainable_arrays(tree: Any, arrays: Iterable[mx.array]) -> Any:
@@ -77,23 +82,44 @@ def with_trainable_arrays(tree: Any, arrays: Iterable[mx.array]) -> Any:
     return map_arrays(lambda array, trainable: next(remaining) if trainable else array, tree)
 
 
-def outline(value: Any) -> Any:
+def outline(tree: Any) -> list[Any]:
     """What a trace takes for granted about a model: all but the numbers in its arrays."""
-    if type(value) in PLAIN:
-        return value
-    if isinstance(value, mx.array):
-        return value.shape, value.dtype
-    if isinstance(value, nn.Module):
-        # Freezing, modes and options are attributes. patch replaces __call__.
-        parts = [*value.values(), *vars(value).values()]
-        kind = lasting_class(value)
-        return kind, kind.__call__, [*value, *vars(value)], list(map(outline, parts))
-    if isinstance(value, dict):
-        return list(value), list(map(outline, value.values()))
-    if isinstance(value, (list, tuple)):
-        return list(map(outline, value))
-    if isinstance(value, set):
-        return set(value)
-    # A config, say. Its parts are compared by identity, and held so that no id is used again.
-    parts = [value, *getattr(value, "__dict__", {}).values()]
-    return list(map(id, parts)), parts
+    found: list[Any] = []
+    waiting, configs = [tree], []
+    for value in waiting:  # which grows meanwhile
+        if type(value) in PLAIN:
+            found.append(value)
+        elif isinstance(value, mx.array):
+            found.append((value.shape, value.dtype))
+        elif isinstance(value, nn.Module):
+            # Freezing, modes and options are attributes. patch replaces __call__.
+            kind, attributes = lasting_class(value), vars(value)
+            found.append((kind, kind.__call__, *value, *attributes))
+            waiting += value.values()
+            waiting += attributes.values()
+        elif isinstance(value, set):
+            found.append(frozenset(value))
+        elif isinstance(value, (dict, list, tuple)):
+            found.append(tuple(value) if isinstance(value, dict) else len(value))
+            waiting += value.values() if isinstance(value, dict) else value
+        else:
+            found.append(id(value))
+            configs.append(value)
+    return found + _by_identity(configs)
+
+
+def _by_identity(objects: list[Any]) -> list[Any]:
+    """These objects and all that is in them. Each is held, so that its id is not used again."""
+    found, opened = [], set()
+    for value in objects:  # which grows meanwhile
+        found.append(value if type(value) in PLAIN else (id(value), value))
+        if id(value) in opened or isinstance(value, (nn.Module, type, ModuleType)):
+            continue
+        opened.add(id(value))
+        if isinstance(value, dict):
+            objects += [*value, *value.values()]
+        elif isinstance(value, (list, tuple, set)):
+            objects += value
+        elif hasattr(value, "__dict__"):
+            objects.append(vars(value))
+    return found

@@ -8,7 +8,7 @@ from swiglu_mlx import device
 from swiglu_mlx.cli.measure import peak_bytes
 from swiglu_mlx.core.matmul import matmul
 from swiglu_mlx.device import cpu
-from swiglu_mlx.transforms.autodiff import exportable
+from swiglu_mlx.transforms.switches import exportable
 from tests.layer.test_transforms import TRANSFORMS, nested
 from tests.support.compare import assert_close
 from tests.support.layers import MODES, gradients, make, ours, plain, primitives
