@@ -28,10 +28,11 @@ import mlx.core as mx
 
 from .. import device
 from ..gate import Activation, gate_backward, gate_forward
-from ..transforms.autodiff import with_vjp_apart
+from ..transforms.autodiff import is_floating, with_vjp, with_vjp_apart
 from ..transforms.ordering import delayed_until
 from ..transforms.trees import arrays_in
-from .projections import LoRA, Products, Projection
+from .matmul import matmul
+from .projections import Dense, LoRA, Products, Projection
 
 
 def multiply(projection: Projection, x: mx.array) -> Products:
@@ -46,8 +47,8 @@ def multiply(projection: Projection, x: mx.array) -> Products:
         d_weights = projection.param_grads(x, d_y)
         return d_weights, d_x
 
-    if _autodiff_holds_only(x, projection):
-        return forward(projection, x)  # which makes a far smaller graph
+    if isinstance(projection, LoRA) and _converts_nothing(projection, x):
+        return _multiply_adapted(projection, x)
     return with_vjp_apart(forward, backward, projection, x)
 
 
@@ -70,12 +71,22 @@ def gate_and_multiply(
     return with_vjp_apart(forward, backward, down, gate, up)
 
 
-def _autodiff_holds_only(x: mx.array, projection: Projection) -> bool:
-    """Whether this is an adapter whose matmuls take ``x`` and the weights as they are."""
-    match projection:
-        case LoRA(base, a, key=None) if a.experts is None and base.dtype == a.dtype == x.dtype:
-            return not device.traits().has_slow_matmuls
-    return False
+def _converts_nothing(lora: LoRA, x: mx.array) -> bool:
+    """Whether the matmuls of ``lora`` take ``x`` and the weights just as they are."""
+    if lora.key is not None or lora.a.experts is not None or device.traits().has_slow_matmuls:
+        return False
+    return all(array.dtype == x.dtype for array in arrays_in(lora) if is_floating(array))
+
+
+def _multiply_adapted(lora: LoRA, x: mx.array) -> Products:
+    """``multiply`` in a smaller graph: autodiff takes the base, for which it holds only ``x``."""
+
+    def backward(a: Dense, x: mx.array, d_outputs: Products) -> Any:
+        d_x_by_base, d_low = d_outputs
+        return a.param_grads(x, d_low), matmul(d_low, a.weight, None, plus=d_x_by_base)
+
+    x, low = with_vjp(lambda a, x: (x, a.forward(x)), backward, lora.a, x)
+    return lora.base.forward(x), low
 
 
 def _hidden_from_compile(inputs: Any, d_outputs: Products) -> Any:

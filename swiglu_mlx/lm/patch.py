@@ -11,7 +11,7 @@ from mlx.utils import tree_flatten
 from .. import device
 from ..core.linears import kind_of, logical_shape
 from ..layer import SwiGLU
-from ..proof.effects import asks_for_exact_types
+from ..proof.effects import asks_for_identity
 from ..proof.mlp import Unproved
 from ..proof.projections import linears_of, looks_adapted
 from ..proof.recognize import recognize, why_not_repeatable
@@ -100,7 +100,7 @@ def _choose(
         yield module, role
     # We do the work of an MLP's projections and of a known adapter's base without calling them.
     # And code that asks for an exact type could tell that a child has been taken over.
-    leave_children = role in ("mlp", "swiglu") or kind_of(module) or asks_for_exact_types(module)
+    leave_children = role in ("mlp", "swiglu") or kind_of(module) or asks_for_identity(module)
     children: Any = tree_flatten(module.children(), is_leaf=nn.Module.is_module)
     for name, child in children:
         is_part_of_an_adapter = looks_adapted(child) and looks_adapted(module)

@@ -61,14 +61,15 @@ def call_without_drawing(fn: Callable[[], Any]) -> Any:
             raise SideEffect("it draws random numbers, as dropout does")
 
 
-def asks_for_exact_types(module: nn.Module) -> bool:
-    """Whether ``module`` uses ``type``, and so could tell that a child has been taken over."""
+def asks_for_identity(module: nn.Module) -> bool:
+    """Whether ``module`` uses ``type`` or ``id``, and so could tell a stand-in or a copy."""
     call = original_class(module).__call__
-    return isinstance(call, FunctionType) and "type" in inspect.getclosurevars(call).builtins
+    builtins = inspect.getclosurevars(call).builtins if isinstance(call, FunctionType) else {}
+    return "type" in builtins or "id" in builtins
 
 
 def names_outside_state(module: nn.Module) -> bool:
-    """Whether the code in ``module`` names a container, by which it could tell modules apart."""
+    """Whether the code in ``module`` names a container, which may change between two calls."""
     parts = module.modules()
     hooks = [each for part in parts for each in vars(part).values() if callable(each)]
     return any(_containers_reached(*hooks, *(type(part).__mro__ for part in parts)))

@@ -22,7 +22,7 @@ from ..core.linears import kind_of
 from ..gate import ACTIVATIONS
 from ..transforms.autodiff import is_floating
 from ..transforms.trees import arrays_in
-from .effects import SideEffect, asks_for_exact_types
+from .effects import SideEffect, asks_for_identity
 from .expressions import Value, columns, parts, results_of
 from .probe import PARAMETER, Call, Probe, output_of, probe
 from .projections import LinearShape, linears_of
@@ -56,8 +56,8 @@ def prove(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R
     if not (is_floating(given[0]) and given[0].ndim):
         raise Unproved("its input is not a floating-point array of tokens")
     dtype = mx.result_type(given[0], *(d for linear in linears.values() for d in linear.dtypes))
-    if asks_for_exact_types(module):  # to which the stand-ins would answer wrongly
-        raise Unproved("it asks for an exact type")
+    if asks_for_identity(module):
+        raise Unproved("it asks for an exact type, or an id")
     recipe = _prove_in(dtype, module, linears, args, kwargs)
     if not all(kind_of(module[name]) for name in recipe.names):
         # An unknown projection may return any dtype, for which a harmless cast may not be.

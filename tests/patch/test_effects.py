@@ -140,3 +140,9 @@ def test_a_hook_that_is_set_later_runs_once_on_real_values(hook_for):
         mlp(tokens())
     assert len(seen) == 1
     assert mx.array_equal(seen[0], mlp.a(tokens()))
+
+
+def test_a_module_that_looks_up_a_hook_by_its_id_is_left_alone():
+    hooks = {}
+    mlp = with_call(lambda self, x: hooks.get(id(self), mx.array)(plain(self, x)))
+    assert "an id" in reason_for_skipping(mlp)

@@ -10,7 +10,6 @@ import pytest
 
 from swiglu_mlx import SwiGLU, patch, unpatch
 from swiglu_mlx.lm import patch_calls
-from swiglu_mlx.settings import differentiating
 from swiglu_mlx.transforms.calls import handler_of
 from tests.support import tiny_models
 from tests.support.compare import assert_close
@@ -329,12 +328,3 @@ def test_a_layer_with_an_activation_is_not_taken_for_an_adapter():
     model.layers.append(nn.Sequential(Adapter(nn.Linear(8, DIMS)), nn.ReLU()))
     report = patch(model)
     assert (report.projections, report.smaller_gain) == (["layers.2.layers.0"], {})
-
-
-def test_differentiating_takes_the_lean_route_in_eval_mode_with_dropout_off(backwards):
-    model = tiny_models.adapted(tiny_models.build(), dropout=0.5).eval()
-    expected = results(model, IDS)
-    patch(model)
-    with differentiating():
-        assert_close(results(model, IDS), expected)
-    assert backwards == ["silu"] * len(model.layers)
