@@ -4,8 +4,8 @@ import mlx.core as mx
 import pytest
 
 from swiglu_mlx.core.linears import Repeatable
-from swiglu_mlx.core.low_rank import MAX_RANK_TO_DOUBLE
 from swiglu_mlx.core.mlp import gated_mlp, lean_linear
+from swiglu_mlx.device import GPU
 from tests.support.layers import MODES
 from tests.support.parity import (
     HALVES,
@@ -68,7 +68,7 @@ def test_a_base_that_trains_with_its_adapter_agrees(parity, kind, dtype):
 @each_dtype(*HALVES)
 @each_route
 def test_an_adapter_of_high_rank_agrees(parity, dtype):
-    mlp = make_layer(DIMS, HIDDEN, dtype, rank=MAX_RANK_TO_DOUBLE + 1)
+    mlp = make_layer(DIMS, HIDDEN, dtype, rank=GPU.max_rank_to_double + 1)
     parity(mlp, *inputs((TOKENS, DIMS), dtype))
 
 
