@@ -15,7 +15,9 @@ CELLS = pytest.StashKey[list]()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run every benchmark, not just the layer")
+    parser.addoption(
+        "--full", action="store_true", help="add more shapes, torch.compile and the gate"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -64,16 +66,14 @@ def pytest_benchmark_update_machine_info(machine_info):
 
 @pytest.fixture
 def record(benchmark):
-    """``record(run, table, row, who, **facts)`` times ``run()``, and files a cell of the report.
+    """``record(run, table, row, who, **facts)`` times ``run()``, and files a cell of the summary.
 
-    ``row`` holds the labels of the cell's row. ``run`` is called once beforehand, unless
-    ``warm_up`` is another function to call, or False. The peak is filed too, unless it is given.
+    ``row`` holds the labels of the cell's row. The peak is filed too, unless it is given.
     """
 
-    def record(run, table, row, who="ours", *, warm_up=None, rounds=None, **facts):
-        if warm_up is not False:
-            (warm_up or run)()
-        rounds = rounds or min(2000, math.ceil(ROUND_SECONDS / timeit.timeit(run, number=1)))
+    def record(run, table, row, who="ours", **facts):
+        run()
+        rounds = min(2000, math.ceil(ROUND_SECONDS / timeit.timeit(run, number=1)))
         benchmark.group = f"{table}: {', '.join(map(str, row.values()))}"
 
         def time_it():  # returns nothing, as peak_bytes would evaluate it

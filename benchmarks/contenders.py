@@ -16,25 +16,18 @@ from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_map
 from mlx_lm.tuner import trainer
 
 import swiglu_mlx
-from benchmarks.batches import padded_width
-from swiglu_mlx.step.checkpointing import checkpointing
 
 Step = Callable[[mx.array, mx.array], Any]
 UNSLOTH = importlib.util.find_spec("unsloth_zoo")
 
 
-def compiled(model: nn.Module, fn: Callable[..., Any]) -> Callable[..., Any]:
-    state = [model.state, mx.random.state]
-    return mx.compile(fn, inputs=state, outputs=state)
-
-
 def compiled_step(model: nn.Module, loss: Callable[..., Any]) -> Callable[..., Any]:
     """As mlx-lm's trainer compiles it, less the optimizer."""
-    return compiled(model, partial(nn.value_and_grad(model, loss), model))
+    state = [model.state, mx.random.state]
+    return mx.compile(partial(nn.value_and_grad(model, loss), model), inputs=state, outputs=state)
 
 
 @contextmanager
@@ -50,29 +43,6 @@ def stock_checkpointing(model: nn.Module, checkpoint: bool) -> Iterator[None]:
 def stock(model: nn.Module, checkpoint: bool) -> Iterator[Step]:
     with stock_checkpointing(model, checkpoint):
         yield compiled_step(model, trainer.default_loss)
-
-
-@contextmanager
-def stock_by_row(model: nn.Module, checkpoint: bool) -> Iterator[Step]:
-    """What ``--batch-size 1 --grad-accumulation-steps N`` runs for a batch of N rows."""
-    value_and_grad = nn.value_and_grad(model, trainer.default_loss)
-
-    @partial(compiled, model)
-    def accumulate(row: mx.array, span: mx.array, sums: Any) -> Any:
-        loss, grads = value_and_grad(model, row, span)
-        return loss, grads if sums is None else tree_map(mx.add, grads, sums)
-
-    def step(batch: mx.array, lengths: mx.array) -> Any:
-        sums = None
-        for i, (_, last) in enumerate(lengths.tolist()):
-            loss, sums = accumulate(
-                batch[i : i + 1, : padded_width(last)], lengths[i : i + 1], sums
-            )
-            mx.eval(loss, sums, model.state)
-        return loss, sums
-
-    with stock_checkpointing(model, checkpoint):
-        yield step
 
 
 @contextmanager
@@ -116,31 +86,10 @@ def _unsloth_positions(batch: mx.array, lengths: mx.array) -> mx.array | None:
 
 
 @contextmanager
-def ours(model: nn.Module, checkpoint: bool, recompute: bool = False) -> Iterator[Step]:
+def ours(model: nn.Module, checkpoint: bool, **options: Any) -> Iterator[Step]:
     """What ``swiglu-mlx lora`` runs."""
-    swiglu_mlx.patch(model, recompute=recompute or checkpoint, strict=True)
-    yield swiglu_mlx.lm_value_and_grad(model, checkpoint=checkpoint)
+    swiglu_mlx.patch(model, recompute=checkpoint, strict=True)
+    yield swiglu_mlx.lm_value_and_grad(model, checkpoint=checkpoint, **options)
 
 
-@contextmanager
-def ours_in_part(
-    model: nn.Module, checkpoint: bool, projections: bool = False, head: bool = False
-) -> Iterator[Step]:
-    """mlx-lm's step on the whole batch, with our MLPs and perhaps more."""
-    for module in [model] if projections else [block.mlp for block in model.layers]:
-        swiglu_mlx.patch(module, recompute=checkpoint, strict=True)
-    with checkpointing(model.layers if checkpoint else []):
-        yield compiled_step(model, swiglu_mlx.lm_loss if head else trainer.default_loss)
-
-
-CONTENDERS = {
-    "mlx-lm": stock,
-    "mlx-lm-by-row": stock_by_row,
-    **({"unsloth": unsloth} if UNSLOTH else {}),
-    "mlps": ours_in_part,
-    "projections": partial(ours_in_part, projections=True),
-    "head": partial(ours_in_part, projections=True, head=True),
-    "ours": ours,
-    "recompute": partial(ours, recompute=True),
-}
-PEERS = [who for who in ("mlx-lm", "mlx-lm-by-row", "unsloth") if who in CONTENDERS]
+CONTENDERS = {"mlx-lm": stock, **({"unsloth": unsloth} if UNSLOTH else {}), "ours": ours}

@@ -11,7 +11,7 @@ import pytest
 import torch
 from mlx.utils import tree_flatten
 
-from benchmarks.models import ADAPTED_BLOCKS, RANK, SCALE, Architecture
+from benchmarks.models import RANK, SCALE
 from benchmarks.workloads import Case, Step, build_layer
 from reference import numpy_mlp, torch_mlp
 from swiglu_mlx import device
@@ -91,27 +91,6 @@ class TorchLoRA(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.base(x) + (SCALE * (x.float() @ self.a) @ self.b).to(x.dtype)
-
-
-def torch_model_step(llama: Architecture, dtype: str, rows: int, tokens: int) -> Step:
-    """An eager LoRA step of transformers' Llama, with mlx-lm's default adapters."""
-    import transformers
-
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**llama.config()))
-    model.to(getattr(torch, dtype)).requires_grad_(False)
-    for block in model.model.layers[-ADAPTED_BLOCKS:]:
-        for name, module in list(block.named_modules()):
-            if isinstance(module, torch.nn.Linear):
-                block.set_submodule(name, TorchLoRA(module))
-    model.to(TORCH_DEVICE)
-    ids = torch.randint(llama.vocab_size, (rows, tokens), device=TORCH_DEVICE)
-    adapters = [param for param in model.parameters() if param.requires_grad]
-
-    def step() -> None:
-        torch.autograd.grad(model(ids, labels=ids, use_cache=False).loss, adapters)
-        getattr(torch, TORCH_DEVICE).synchronize()
-
-    return step
 
 
 def numpy_peer(case: Case, training: bool) -> Peer:

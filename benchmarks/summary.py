@@ -12,12 +12,15 @@ COLUMNS = {
     "torch": "PyTorch",
     "numpy": "NumPy",
 }
+FULL_COLUMNS = {"liger": "Liger", "floor": "matmuls"}  # which only --full runs
 # Each section's title, its table, the figure that it shows, and that figure's unit.
 SECTIONS = [
     ("forward and backward (ms)", "train", "seconds", 1e-3),
     ("held for the backward pass (MiB)", "train", "held", 2**20),
     ("peak of forward and backward (MiB)", "train", "peak", 2**20),
     ("forward in eval mode (ms)", "eval", "seconds", 1e-3),
+    ("the gate alone (ms)", "gate", "seconds", 1e-3),
+    ("the gate's kernels beside a copy (ms)", "bandwidth", "seconds", 1e-3),
 ]
 NOTES = """\
 Shapes are tokens x width x hidden. "recompute" is ours with recompute=True.
@@ -27,15 +30,29 @@ A dash: PyTorch has no such 4-bit layer and NumPy no bfloat16, eval mode recompu
 nothing, and PyTorch's memory is counted only on a CPU."""
 
 
+def sections(cells: list[Cell]) -> dict[str, dict[str, dict[str, str]]]:
+    """The figures, by the title of their section, then row, then column."""
+    found = {}
+    for title, table, key, unit in SECTIONS:
+        own = [cell for cell in cells if cell["table"] == table]
+        present = {cell["who"] for cell in own if cell.get(key) is not None}
+        columns = {who: name for who, name in (COLUMNS | FULL_COLUMNS).items() if who in present}
+        if columns:
+            found[title] = {
+                label: {
+                    name: _number(row.get(who, {}).get(key), unit) for who, name in columns.items()
+                }
+                for label, row in _fastest(own).items()
+            }
+    return found
+
+
 def lines(cells: list[Cell]) -> list[str]:
     found = []
-    for title, table, key, unit in SECTIONS:
-        if rows := _fastest([cell for cell in cells if cell.get("table") == table]):
-            found.append(_line(title, list(COLUMNS.values())))
-            for label, row in rows.items():
-                figures = [row.get(who, {}).get(key) for who in COLUMNS]
-                found.append(_line(f"  {label}", [_number(figure, unit) for figure in figures]))
-            found.append("")
+    for title, rows in sections(cells).items():
+        found.append(_line(title, list(next(iter(rows.values())))))
+        found += [_line(f"  {label}", list(row.values())) for label, row in rows.items()]
+        found.append("")
     return [*found, NOTES] if found else []
 
 
@@ -52,8 +69,8 @@ def _number(figure: float | None, unit: float) -> str:
     if figure is None:
         return "-"
     value = figure / unit
-    return f"{value:,.0f}" if value >= 100 else f"{value:.{1 if value >= 10 else 2}f}"
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
 def _line(label: str, figures: list[str]) -> str:
-    return f"{label:44}" + "".join(f"{figure:>10}" for figure in figures)
+    return f"{label:48}" + "".join(f"{figure:>10}" for figure in figures)

@@ -37,7 +37,7 @@ def cases(table, shape):
 
 def contenders(table, case):
     """(who, form) for each that can do this work."""
-    in_both_forms = ["ours", "mlx-lm", *(["recompute", "checkpoint"] if table == "train" else [])]
+    in_both_forms = ["ours", "mlx-lm", *["recompute"] * (table == "train")]
     eager = [] if case.kind == "experts" else ["floor"]
     if case.kind in ("full", "lora"):
         in_both_forms += ["torch"] * bool(TORCH_DEVICE)
@@ -87,18 +87,6 @@ def test_layer(record, table, case, who, compiled):
         record(evaluated(step), table, case.labels(), who, **memory)
 
 
-@pytest.mark.parametrize("who", ["ours", "recompute", "mlx-lm"])
-@pytest.mark.parametrize(
-    "case",
-    [Case(*kind, 2048, 64, 192) for kind in USUAL + OTHERS],
-    ids=str,
-)
-def test_held(record, case, who):
-    shallow, deep = (mlx_step(who, case, compiled=True, depth=depth) for depth in (2, 4))
-    per_layer = (held_bytes(deep) - held_bytes(shallow)) / 2
-    record(evaluated(shallow), "held", case.labels(), who, warm_up=False, rounds=1, held=per_layer)
-
-
 @pytest.mark.parametrize("who", ["ours", "mlx-lm"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("size", [TINY, SMOLLM2], ids=["tiny", "SmolLM2"])
@@ -124,4 +112,4 @@ def test_kernel_bandwidth(record, what):
         "forward": (lambda: swiglu(gate, up), 3),
         "backward": (lambda: mx.vjp(swiglu, [gate, up], [d_h])[1], 6),
     }[what]
-    record(evaluated(step), "bandwidth", {"kernel": what}, moved=arrays * gate.nbytes)
+    record(evaluated(step), "bandwidth", {"kernel": f"{what}, {arrays} arrays moved"})

@@ -40,7 +40,7 @@ class Case(NamedTuple):
 
 
 def build_layer(who: str, case: Case) -> nn.Module:
-    """``who`` is ours, recompute, mlx-lm or checkpoint."""
+    """``who`` is ours, recompute or mlx-lm."""
     is_ours, recompute = who in ("ours", "recompute"), who == "recompute"
     if case.kind == "experts":
         layer = SwitchGLU(case.dims, case.hidden, EXPERTS)
@@ -62,28 +62,24 @@ def build_layer(who: str, case: Case) -> nn.Module:
     return layer
 
 
-def mlx_step(who: str, case: Case, compiled: bool, training: bool = True, depth: int = 1) -> Step:
-    """The loss and all gradients of ``depth`` layers, or their output in eval mode, unevaluated."""
-    stack = nn.Sequential(*(build_layer(who, case) for _ in range(depth))).train(training)
+def mlx_step(who: str, case: Case, compiled: bool, training: bool = True) -> Step:
+    """The loss and all gradients of a layer, or its output in eval mode, unevaluated."""
+    layer = build_layer(who, case).train(training)
     x, d_out = (case.normal(case.tokens, case.dims) for _ in range(2))
     indices = mx.random.randint(0, EXPERTS, (case.tokens, EXPERTS_PER_TOKEN))
     mx.eval(indices)
 
     def forward(x: mx.array) -> mx.array:
-        for layer in stack.layers:
-            call = nn.utils.checkpoint(layer) if who == "checkpoint" else layer
-            out = call(x, indices).sum(-2) if case.kind == "experts" else call(x)
-            x = x + out if depth > 1 else out
-        return x
+        return layer(x, indices).sum(-2) if case.kind == "experts" else layer(x)
 
     def loss(params: Any, x: mx.array) -> mx.array:
-        stack.update(params)
+        layer.update(params)
         return (forward(x) * d_out).sum()
 
     step = mx.value_and_grad(loss, (0, 1)) if training else forward
     if compiled:
         step = mx.compile(step)
-    inputs = (stack.trainable_parameters(), x) if training else (x,)
+    inputs = (layer.trainable_parameters(), x) if training else (x,)
     return lambda: step(*inputs)
 
 

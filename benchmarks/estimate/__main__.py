@@ -1,13 +1,14 @@
-"""Estimate a training step of a full-size model on Metal, ours beside mlx-lm's."""
+"""Estimate training of a full-size model on Metal, ours beside mlx-lm's."""
 
 import argparse
 from collections import defaultdict
+from dataclasses import replace
 
 from benchmarks.batches import PUBLIC_ROWS
 from benchmarks.contenders import CONTENDERS
 from benchmarks.models import MODELS
 
-from .replay import Cost, Label, Work
+from .costs import CHIPS, Cost, Label, Work
 from .steps import Job, estimate, prepare_process
 
 
@@ -19,6 +20,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--tokens", type=int, default=Job.tokens, help="in each row (default: %(default)s)")
     add("--data", choices=PUBLIC_ROWS, help="take the row lengths of a public set, prompts masked")
     add("--data-rows", type=int, default=Job.data_rows, help="how many (default: %(default)s)")
+    add("--unmasked", dest="masked", action="store_false", help="count that set's prompts too")
+    add("--shared", type=int, default=0, help="how many tokens start every row")
+    add("--sort", action="store_true", help="sort the rows by length")
+    add("--epochs", type=int, default=1)
+    add("--accumulate", type=int, default=1, help="batches to an update")
+    add("--blocks", type=int, default=Job.blocks, help="to adapt (default: %(default)s)")
+    add("--memory-limit", type=float, metavar="GIB", help="for our step")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default=Job.dtype)
     add("--bits", type=int, help="quantize the weights")
     add("--dropout", type=float, default=Job.dropout, help="of the adapters")
@@ -47,14 +55,14 @@ def named(label: Label) -> str:
 def print_breakdown(cost: Cost, count: int) -> None:
     by_kind: dict[str, Work] = defaultdict(Work)
     for (kind, *_), work in cost.by_op.items():
-        by_kind[kind].add(work)
+        by_kind[kind] += work
     print("  by kind, most launches first:")
     for kind, work in sorted(by_kind.items(), key=lambda item: -item[1].launches)[:count]:
         print(f"  {described(work)}  {kind}")
     print("  by kind and shape (':2' is 2 bytes an item), most bytes first:")
     for label, work in sorted(cost.by_op.items(), key=lambda item: -item[1].moved)[:count]:
         print(f"  {described(work)}  {named(label)}")
-    print("  in memory at the peak, by the op that allocated it:")
+    print("  at the peak, above what its eval began with, by the op that allocated it:")
     for label, size in cost.at_peak.most_common(count):
         print(f"  {size / 2**20:9,.0f} MiB  {named(label)}")
 
@@ -64,10 +72,12 @@ def main() -> None:
     sides, breakdown = options.pop("who"), options.pop("breakdown")
     job, costs = Job(**options), []
     prepare_process()
-    print("Estimated for Metal, not measured. The peak is above the weights.")
+    print("Estimated for Metal, not measured. The peak includes the weights and Adam's state.")
     for who in sides:
-        costs.append(cost := estimate(job, who))
-        print(f"{who:12} peak {cost.peak / 2**20:7,.0f} MiB {described(cost.total)}")
+        cost = estimate(job if who == "ours" else replace(job, memory_limit=None), who)
+        costs.append(cost)
+        times = (f"{cost.seconds(chip):7.2f} s on an {name}" for name, chip in CHIPS.items())
+        print(f"{who:8} peak {cost.peak / 2**30:6.2f} GiB {described(cost.total)}", *times)
         if breakdown:
             print_breakdown(cost, breakdown)
     if len(costs) > 1:

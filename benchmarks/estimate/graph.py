@@ -5,11 +5,9 @@ import json
 import subprocess
 import zlib
 from collections.abc import Callable
-from copy import copy
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import mlx.core as mx
 
@@ -36,28 +34,38 @@ class Op(NamedTuple):
     arguments: list[int]  # the axes of a Transpose, or the steps of a Slice
 
 
-WAIT = Op("Wait", 0, [], [], [])  # mx.eval returns only when the GPU has finished
+class Tape(NamedTuple):
+    """What one call of ``mx.eval`` would run."""
+
+    ops: list[Op]
+    held: set[int]  # the ids of the arrays that are still held afterwards
 
 
-def record(fn: Callable[..., Any], *args: Any) -> list[Op]:
-    """The ops of ``fn(*args)`` and of its result, in order. The last reads that result.
+def record(fn: Callable[..., Any], *args: Any) -> Tape:
+    """The ops of ``fn(*args)``."""
+    return read_tape(pretend_eval(fn(*args)))
 
-    Calls to ``mx.eval`` and ``mx.async_eval`` run nothing meanwhile, and only fix the order.
-    """
-    stages: list[tuple[list[mx.array], bool]] = []
 
-    def note(*tree: Any, waits: bool) -> None:
-        stages.append(([copy(array) for array in arrays_in(tree)], waits))
+def pretend_eval(*trees: Any) -> bytes:
+    """Make these arrays look evaluated, as zeros that take no memory. Returns the tape's text."""
+    arrays = arrays_in(trees)
+    # nanobind keeps the offset of the C++ object just after the 16 bytes of Python's header.
+    addresses = [id(array) + ctypes.c_int32.from_address(id(array) + 16).value for array in arrays]
+    return _library().tape((ctypes.c_void_p * len(arrays))(*addresses), len(arrays))
 
-    evals = {"eval": partial(note, waits=True), "async_eval": partial(note, waits=False)}
-    with mock.patch.multiple(mx, **evals):
-        note(fn(*args), waits=False)
-    ops = []
-    _library().forget_listed_ops()
-    for arrays, waits in stages:
-        *work, result = (_read_op(*entry) for entry in _tape(arrays))
-        ops += work + [WAIT] * waits
-    return [*ops, result]
+
+def read_tape(text: bytes) -> Tape:
+    ops, held = json.loads(text)
+    return Tape([_read_op(*op) for op in ops], set(held))
+
+
+def charge(id: int, size: int) -> None:
+    """Count ``size`` bytes as in use for as long as that array of the latest tape is held."""
+    _library().charge(id, size)
+
+
+def charged_bytes() -> int:
+    return _library().charged_bytes()
 
 
 def stand_in(
@@ -82,12 +90,6 @@ def _read_op(kind: str, own: int, inputs: list, outputs: list, arguments: list[i
     return Op(kind, own, inputs, outputs, arguments)
 
 
-def _tape(arrays: list[mx.array]) -> list[Any]:
-    # nanobind keeps the offset of the C++ object just after the 16 bytes of Python's header.
-    addresses = [id(array) + ctypes.c_int32.from_address(id(array) + 16).value for array in arrays]
-    return json.loads(_library().tape((ctypes.c_void_p * len(arrays))(*addresses), len(arrays)))
-
-
 @cache
 def _library() -> ctypes.CDLL:
     """tape.cpp, built once against the installed MLX."""
@@ -96,9 +98,11 @@ def _library() -> ctypes.CDLL:
     built = source.parent / "__pycache__" / name
     if not built.exists():
         built.parent.mkdir(exist_ok=True)
-        flags = "-std=c++20", "-O1", "-shared", "-fPIC", f"-I{home}/include"
+        flags = "-std=c++20", "-O2", "-shared", "-fPIC", f"-I{home}/include"
         link = f"-L{home}/lib", f"-Wl,-rpath,{home}/lib", "-lmlx"
         subprocess.run(["c++", *flags, source, *link, "-o", built], check=True)
     library = ctypes.CDLL(str(built))
     library.tape.restype = ctypes.c_char_p
+    library.charge.argtypes = ctypes.c_int, ctypes.c_size_t
+    library.charged_bytes.restype = ctypes.c_size_t
     return library

@@ -1,52 +1,26 @@
 """Replay recorded ops as MLX would encode them for Metal, and count what that costs."""
 
 import math
-from collections import Counter, defaultdict, deque
-from dataclasses import dataclass, field
+from collections import Counter, deque
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from . import rules
-from .graph import Array, Op
+from . import attention, rules
+from .costs import Cost, Label, Work
+from .graph import Array, Op, Tape
 from .layouts import Layout, row_major
 
-# A command buffer is committed once it passes either limit. Max and Ultra chips have 50 for both.
-MAX_LAUNCHES, MAX_MEBI_ELEMENTS = 40, 40
+# A command buffer is committed once it passes either limit. Below a Max chip, both are 40.
+MAX_LAUNCHES, MAX_MEBI_ELEMENTS = 50, 50
 MAX_IN_FLIGHT = 10  # committed buffers, beyond which MLX waits for the GPU
 
-Label = tuple[str, tuple, tuple]  # an op's kind, then the item size and shape of each input, output
-
-
-@dataclass
-class Work:
-    launches: int = 0
-    moved: int = 0  # bytes read and written
-    flops: int = 0
-
-    def add(self, other: "Work") -> None:
-        self.launches += other.launches
-        self.moved += other.moved
-        self.flops += other.flops
-
-
-@dataclass
-class Cost:
-    peak: int = 0  # bytes, above the arrays that were evaluated beforehand
-    total: Work = field(default_factory=Work)
-    by_op: dict[Label, Work] = field(default_factory=lambda: defaultdict(Work))
-    at_peak: Counter[Label] = field(default_factory=Counter)  # bytes, by the op that made them
-
-    def add(self, later: "Cost") -> None:
-        if later.peak > self.peak:
-            self.peak, self.at_peak = later.peak, later.at_peak
-        self.total.add(later.total)
-        for label, work in later.by_op.items():
-            self.by_op[label].add(work)
+EARLIER: Label = ("evaluated beforehand", (), ())
 
 
 @dataclass(eq=False)
 class Buffer:
     size: int
-    made_by: Label | None = None  # None for an array that was evaluated beforehand
+    made_by: Label
     holders: int = 0  # arrays and unfinished command buffers
 
 
@@ -62,21 +36,21 @@ class Stored(NamedTuple):
         return self.layout.stored * self.itemsize
 
 
-def replay(ops: list[Op], in_flight: int = MAX_IN_FLIGHT) -> Cost:
-    """The cost of ``ops``, if the GPU is always ``in_flight`` command buffers behind."""
-    encoder = _Encoder(ops, in_flight)
-    for op in ops[:-1]:
-        if op.kind == "Wait":
-            encoder.commit(in_flight=0)
-        else:
-            encoder.encode(op)
+def replay(tape: Tape, in_flight: int = MAX_IN_FLIGHT) -> Cost:
+    """The cost of ``tape``, if the GPU starts idle, and falls ``in_flight`` buffers behind."""
+    encoder = _Encoder(tape, in_flight)
+    for op in tape.ops:
+        encoder.encode(op)
+    encoder.cost.kept = encoder.kept()
     return encoder.cost
 
 
 class _Encoder:
-    def __init__(self, ops: list[Op], in_flight: int) -> None:
+    def __init__(self, tape: Tape, in_flight: int) -> None:
         self.cost, self.in_flight = Cost(), in_flight
-        self.readers = Counter(array.id for op in ops for array in op.inputs)  # still to come
+        self.readers = Counter(array.id for op in tape.ops for array in op.inputs)  # still to come
+        self.readers.update(tape.held)
+        self.earlier: dict[int, Buffer] = {}  # of the arrays that were evaluated beforehand
         self.arrays: dict[int, Stored] = {}
         self.live, self.live_by_op = 0, Counter[Label]()
         self.committed: deque[list[Buffer]] = deque()
@@ -96,18 +70,24 @@ class _Encoder:
         for buffer in {stored.buffer for stored in inputs + outputs} - {own}:
             self._hold(buffer)
         if self.launches > MAX_LAUNCHES or sum(self.touched.values()) >> 20 > MAX_MEBI_ELEMENTS:
-            self.commit(self.in_flight)
+            self._commit()
         self.readers.subtract(array.id for array in op.inputs)
         for id in {array.id for array in op.inputs + op.outputs}:
             if not self.readers[id]:
                 self._release(self.arrays.pop(id).buffer)
 
-    def commit(self, in_flight: int) -> None:
+    def _commit(self) -> None:
         self.committed.append(self.held)
         self.held, self.touched, self.launches = [], {}, 0
-        while len(self.committed) > in_flight:
+        while len(self.committed) > self.in_flight:
             for buffer in self.committed.popleft():
                 self._release(buffer)
+
+    def kept(self) -> dict[int, int]:
+        """The bytes that each array which is still held keeps in use. Each buffer counts once."""
+        counted = {buffer for id, buffer in self.earlier.items() if id in self.arrays}
+        owners = {stored.buffer: id for id, stored in self.arrays.items()}
+        return {id: buffer.size for buffer, id in owners.items() if buffer not in counted}
 
     def _outputs(self, op: Op, inputs: list[Stored]) -> list[Stored]:
         if op.kind in rules.PASS_FIRST:
@@ -158,10 +138,26 @@ class _Encoder:
         read = sum(stored.size for stored in set(inputs))
         if op.kind in rules.GATHERS:  # which read only the elements that they pick
             read += written - inputs[0].size
-        if written:
+        if op.kind == "AttentionVJP":
+            self._attention_backward(op, label, inputs + outputs)
+        elif written:
             work = Work(rules.launches(op), read + written, rules.flops(op))
             self._launch(label, work, inputs + outputs)
+        if sums := rules.partial_sums(op):
+            self._scratch(label, 4 * sums, sums)
+            self._launch(("adding partial sums", *label[1:]), Work(1, moved=2 * 4 * sums), [])
         return outputs
+
+    def _scratch(self, label: Label, size: int, elements: int) -> None:
+        scratch = self._allocate(size, (f"scratch for {label[0]}", *label[1:]))
+        self._hold(scratch)
+        self.touched[scratch] = elements
+
+    def _attention_backward(self, op: Op, label: Label, arrays: list[Stored]) -> None:
+        backward = attention.backward(op)
+        self._scratch(label, backward.scratch_bytes, backward.scratch_elements)
+        self._launch(label, backward.matmuls, arrays)
+        self._launch(("attention's other kernels", *label[1:]), backward.others, [])
 
     def _copy(self, op: Op, source: Stored) -> Stored:
         layout = row_major(source.layout.shape)
@@ -173,21 +169,21 @@ class _Encoder:
         return copy
 
     def _launch(self, label: Label, work: Work, arrays: list[Stored]) -> None:
-        self.cost.total.add(work)
-        self.cost.by_op[label].add(work)
+        self.cost.by_op[label] += work
         self.launches += work.launches
         for stored in arrays:
             self.touched.setdefault(stored.buffer, stored.layout.stored)
 
     def _find(self, array: Array) -> Stored:
         if array.id not in self.arrays:
-            self.arrays[array.id] = Stored(Buffer(0), row_major(array.shape), array.itemsize)
+            size = math.prod(array.shape) * array.itemsize
+            buffer = self.earlier[array.id] = Buffer(size, EARLIER, holders=1)
+            self.arrays[array.id] = Stored(buffer, row_major(array.shape), array.itemsize)
         return self.arrays[array.id]
 
     def _is_spare(self, array: Array, stored: Stored) -> bool:
         """Whether this op is the last to need the buffer, and nothing else holds it."""
-        buffer = stored.buffer
-        return bool(buffer.made_by) and self.readers[array.id] == buffer.holders == 1
+        return self.readers[array.id] == stored.buffer.holders == 1
 
     def _allocate(self, size: int, label: Label) -> Buffer:
         self.live += size
@@ -202,7 +198,7 @@ class _Encoder:
 
     def _release(self, buffer: Buffer) -> None:
         buffer.holders -= 1
-        if buffer.made_by and not buffer.holders:
+        if not buffer.holders:
             self.live -= buffer.size
             self.live_by_op[buffer.made_by] -= buffer.size
 

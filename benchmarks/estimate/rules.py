@@ -2,6 +2,8 @@
 
 import math
 
+from . import attention
+from .costs import QUANTIZED_MATMULS
 from .graph import Op
 from .layouts import Layout, row_major
 
@@ -28,14 +30,13 @@ ELEMENTWISE = {
     *("Rsqrt", "Select", "Sigmoid", "Sign", "Sin", "Sqrt", "Square", "Subtract", "Tanh"),
 }
 MATMULS = {"AddMM", "GatherMM", "Matmul", "SegmentedMM"}
-QUANTIZED_MATMULS = {"GatherQMM", "QuantizedMatmul"}
 GATHERS = {"DynamicSlice", "Gather", "GatherAxis"}
 # These may write over their first input, or over any. All others allocate, elementwise ops aside.
 OVERWRITE_FIRST = {"CrossEntropyVJP", "CumSum", "RMSNorm", "RoPE", "Softmax"}
 OVERWRITE_ANY = {"RMSNormVJP"}
 READ_ROWS = {
-    *("CrossEntropy", "CrossEntropyVJP", "CustomKernel", "LogSumExp", "RMSNorm", "RMSNormVJP"),
-    "Softmax",
+    *("AttentionVJP", "CrossEntropy", "CrossEntropyVJP", "CustomKernel", "LogSumExp", "RMSNorm"),
+    *("RMSNormVJP", "Softmax"),
 }
 
 
@@ -83,8 +84,26 @@ def launches(op: Op) -> int:
     return 2 if op.kind in ("Pad", "RMSNormVJP") else 1
 
 
+def partial_sums(op: Op) -> int:
+    """The elements of a matmul's float32 partial sums, if it is split along its inner axis."""
+    if op.kind not in ("AddMM", "Matmul") or len(op.inputs[1].shape) != 2:
+        return 0
+    inner, columns = op.inputs[1].shape
+    rows = math.prod(op.outputs[0].shape[:-1])
+
+    def tiles(side: int) -> int:
+        return math.ceil(rows / side) * math.ceil(columns / side)
+
+    if min(rows, columns) <= 1 or tiles(16) > 2048 or inner < max(128, rows, columns):
+        return 0
+    parts = 2 ** (inner // 16 // tiles(32) - 1).bit_length()
+    return min(max(2, parts), 32) * rows * columns
+
+
 def flops(op: Op) -> int:
-    """Those of the matmuls alone."""
+    """Those of matmuls and attention alone."""
+    if op.kind == "Attention":
+        return attention.forward_flops(op)
     if op.kind == "SegmentedMM":  # the segments share out one inner axis
         return 2 * math.prod(op.inputs[0].shape) * op.inputs[1].shape[-1]
     if op.kind in MATMULS or op.kind in QUANTIZED_MATMULS:

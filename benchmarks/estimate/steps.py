@@ -1,7 +1,7 @@
-"""The estimated cost of a contender's training steps."""
+"""The estimated cost of a contender's training run."""
 
 import gc
-from copy import copy
+import random
 from dataclasses import dataclass
 from functools import cache
 
@@ -9,51 +9,68 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
 
-from benchmarks.batches import PUBLIC_ROWS, Batch, Row, batches, even_rows
-from benchmarks.contenders import CONTENDERS
-from benchmarks.models import MODELS, add_adapters, lazy_model
-from swiglu_mlx.cli import check_layer
-from swiglu_mlx.transforms.trees import arrays_in
+from benchmarks.batches import (
+    PUBLIC_ROWS,
+    Batch,
+    Row,
+    batches,
+    even_rows,
+    with_one_prompt,
+    with_weights,
+)
+from benchmarks.contenders import CONTENDERS, Step
+from benchmarks.models import ADAPTED_BLOCKS, MODELS, add_adapters, lazy_model
 
-from .graph import Op, record
-from .replay import Cost, replay
+from .costs import Cost
 from .stand_ins import pretend_metal
 
 
 @dataclass(frozen=True)
 class Job:
-    """What is trained, and on what. The command's help explains each field."""
+    """What is trained, and on what."""
 
     model: str
     batch: int = 1
-    tokens: int = 2048
-    data: str | None = None
-    data_rows: int = 64
+    tokens: int = 2048  # in each row, unless there is data
+    data: str | None = None  # the public set whose lengths the rows have
+    data_rows: int = 256
+    masked: bool = True  # whether the data's prompts are left out of the loss
+    shared: int = 0  # how many tokens start every row
+    prompt: int = 0  # with no data: how many masked tokens start every row of a batch
+    sort: bool = False  # the rows, by length
+    epochs: int = 1
+    accumulate: int = 1  # batches to an update
+    blocks: int = ADAPTED_BLOCKS
     dtype: str = "bfloat16"
     bits: int | None = None
     dropout: float = 0.0
     checkpoint: bool = False
     full_tuning: bool = False
+    memory_limit: float | None = None  # GiB, for our step
 
     def rows(self) -> list[Row]:
-        if self.data:
-            return PUBLIC_ROWS[self.data][: self.data_rows]
-        return even_rows(self.batch, self.tokens)
+        if self.prompt:
+            return even_rows(self.data_rows, self.tokens, self.prompt)
+        if not self.data:
+            return even_rows(self.batch, self.tokens)
+        rows = PUBLIC_ROWS[self.data][: self.data_rows]
+        rows = [(first if self.masked else 1, length) for first, length in rows]
+        return sorted(rows, key=lambda row: row[1]) if self.sort else rows
 
-    def weightless_model(self) -> nn.Module:
-        """The model, with a view of a single zero for each parameter."""
+    def windows(self) -> list[list[Batch]]:
+        """The batches of each update. As in both commands, each epoch has them in a new order."""
+        epoch = batches(self.rows(), self.batch, shared=self.shared)
+        if self.prompt:
+            epoch = list(map(with_one_prompt, epoch))
+        shuffler = random.Random(0)
+        run = [batch for _ in range(self.epochs) for batch in shuffler.sample(epoch, len(epoch))]
+        return [run[i : i + self.accumulate] for i in range(0, len(run), self.accumulate)]
+
+    def lazy_model(self) -> nn.Module:
         model = lazy_model(MODELS[self.model], self.dtype, self.bits)
         if not self.full_tuning:
-            add_adapters(model, dropout=self.dropout)
-        model.apply(lambda array: mx.broadcast_to(mx.array(0, array.dtype), array.shape))
-        mx.eval(model.parameters())
+            add_adapters(model, self.blocks, self.dropout)
         return model
-
-    def resident_bytes(self) -> int:
-        """The weights, the adapters, and the two moments that Adam keeps for whatever it trains."""
-        model = self.weightless_model()
-        moments = 2 * arrays_in(model.trainable_parameters())
-        return sum(array.nbytes for array in arrays_in(model.parameters()) + moments)
 
 
 def prepare_process() -> None:
@@ -64,29 +81,30 @@ def prepare_process() -> None:
 
 @cache
 def estimate(job: Job, who: str) -> Cost:
-    """The highest peak of the job's steps, and the sums of their other counts.
+    """The counts of all the job's steps, and their peak, with the weights and Adam's moments.
 
-    Call it only in a process that computes nothing else: see ``pretend_metal``.
+    A run under a memory limit counts from its very start. Any other leaves out what its first step
+    tries out. Call it only in a process that computes nothing else: see ``pretend_metal``.
     """
-    model, inputs, total = job.weightless_model(), batches(job.rows(), job.batch), Cost()
-    weights = tree_map(copy, model.parameters())
-    with pretend_metal(), CONTENDERS[who](model, job.checkpoint) as step:
+    gc.collect()
+    windows = job.windows()
+    limit = {"memory_limit": int(job.memory_limit * 2**30)} if job.memory_limit else {}
+    with pretend_metal() as meter:
+        model = job.lazy_model()
+        moments = [tree_map(mx.zeros_like, model.trainable_parameters()) for _ in range(2)]
+        mx.eval(model.parameters(), moments)
+        with CONTENDERS[who](model, job.checkpoint, **limit) as step:
+            if not limit:
+                run_window(step, windows[0])
+            meter.restart()
+            for window in windows:
+                run_window(step, window)
+        return meter.cost()
 
-        def ops_of(batch: Batch) -> list[Op]:
-            # A compiled step leaves unevaluated state, which would bring its ops into the next.
-            model.update(tree_map(copy, weights))
-            mx.random.seed(0)
-            return record(step, *batch)
 
-        ops_of(inputs[0])  # whatever a step tries out at first use is no part of its cost
-        for batch in inputs:
-            total.add(replay(ops_of(batch)))
-    return total
-
-
-def estimate_check(layer: str, dtype: str) -> Cost:
-    """The cost of the stack that ``swiglu-mlx check`` measures on a GPU."""
-    step = check_layer.stack_step(layer, dtype, check_layer.GPU_SHAPE)
-    with pretend_metal():
-        record(step)  # as above
-        return replay(record(step))
+def run_window(step: Step, window: list[Batch]) -> None:
+    if hasattr(step, "accumulate"):
+        mx.eval(step.accumulate(list(map(with_weights, window))))
+    else:
+        for batch in window:
+            mx.eval(step(*batch))

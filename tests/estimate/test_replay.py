@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from benchmarks.estimate import rules
+from benchmarks.estimate.costs import SECONDS_PER_LAUNCH, Chip, Work
 from benchmarks.estimate.graph import record
 from benchmarks.estimate.layouts import row_major
-from benchmarks.estimate.replay import Work, replay
+from benchmarks.estimate.replay import replay
 from benchmarks.estimate.stand_ins import pretend_metal
 from swiglu_mlx import device
 
@@ -141,7 +142,7 @@ def test_strides_are_those_that_mlx_gives(view):
     x = mx.arange(4 * 6 * 8).reshape(4, 6, 8)
     mx.eval(x)
     layout = row_major(x.shape)
-    for op in record(view, x)[:-1]:
+    for op in record(view, x).ops:
         shape = op.outputs[0].shape
         layout = rules.view_layout(op, layout, shape) or row_major(shape)
     assert tuple(4 * stride for stride in layout.strides) == np.asarray(view(x)).strides
@@ -156,43 +157,78 @@ def matmuls(x, count):
 
 @pytest.mark.parametrize("in_flight", [0, 2])
 def test_inputs_live_until_their_command_buffer_completes(in_flight):
-    # Small ops go 41 to a command buffer. Beside their inputs lives the newest output.
+    # Small ops go 51 to a command buffer. Beside their inputs lives the newest output.
     found = cost(matmuls, given(), 200, in_flight=in_flight)
-    assert found.peak == (41 * (in_flight + 1) + 1) * SIZE
+    assert found.peak == (51 * (in_flight + 1) + 1) * SIZE
 
 
 def test_large_ops_each_fill_a_command_buffer():
-    assert cost(matmuls, given(4096, 4096), 20).peak == (11 + 1) * 4 * 4096**2
+    assert cost(matmuls, given(8192, 8192), 20).peak == (11 + 1) * 4 * 8192**2
 
 
-@pytest.mark.parametrize(("evaluate", "alive"), [("eval", 6), ("async_eval", 10)])
-def test_eval_waits_for_the_gpu_and_no_op_counts_twice(evaluate, alive):
-    def two_stages(x):
+def test_no_op_counts_twice_and_a_graph_that_recurs_counts_each_time():
+    x = given()
+    with pretend_metal() as meter:
         y = matmuls(x, 5)
-        getattr(mx, evaluate)(y)
-        return matmuls(y, 5)
+        mx.async_eval(y)
+        for _ in range(3):
+            mx.eval(y, matmuls(y, 2))
+    assert meter.cost().total.launches == 5 + 3 * 2
 
-    found = cost(two_stages, given())
-    assert (found.peak, found.total.launches) == (alive * SIZE, 10)
+
+def test_mlx_counts_the_memory_that_metal_would():
+    x = given()
+    with pretend_metal():
+        hidden = x @ x
+        first, later = hidden @ x, mx.exp(hidden) @ x
+        del hidden
+        mx.eval(first, first.T)  # a view adds nothing, and the graph of later holds hidden
+        assert (mx.get_active_memory(), mx.get_peak_memory()) == (2 * SIZE, 2 * SIZE)
+        del first
+        mx.reset_peak_memory()
+        mx.eval(later)  # exp writes over hidden
+        assert (mx.get_active_memory(), mx.get_peak_memory()) == (SIZE, 2 * SIZE)
+
+
+def test_a_long_inner_axis_is_split_into_partial_sums():
+    found = cost(mx.matmul, given(64, 1024), given(1024, 8))
+    assert (found.total.launches, found.peak) == (2, (1 + 32) * 4 * 64 * 8)
+
+
+def test_each_op_takes_the_time_of_its_flops_or_of_its_bytes():
+    found = cost(lambda x: mx.exp(x @ x), given())
+    seconds = 2 * N**3 / 1e9 + 2 * SIZE / 2e9 + 2 * SECONDS_PER_LAUNCH
+    assert found.seconds(Chip(flops=1e9, quantized_flops=1, bytes=2e9)) == pytest.approx(seconds)
 
 
 def test_the_order_is_breadth_first_from_the_outputs():
-    ops = record(lambda x: (mx.sin(mx.exp(x)), mx.cos(mx.abs(x))), given())
-    assert [op.kind for op in ops] == ["Abs", "Exp", "Cos", "Sin", "Return"]
+    tape = record(lambda x: (mx.sin(mx.exp(x)), mx.cos(mx.abs(x))), given())
+    assert [op.kind for op in tape.ops] == ["Abs", "Exp", "Cos", "Sin"]
 
 
-def test_attention_holds_no_scores_unless_its_mask_is_an_array():
-    tokens = 256
-    q, array_mask = given(1, 2, tokens, 8), given(tokens, tokens)
+def attention_cost(queries, keys, mask="causal"):
+    q, k = given(1, 2, queries, 64), given(1, 1, keys, 64)
 
-    def peak(mask):
-        def loss(q):
-            return mx.fast.scaled_dot_product_attention(q, q, q, scale=1.0, mask=mask).sum()
-
-        return cost(mx.grad(loss), q).peak
+    def loss(q):
+        return mx.fast.scaled_dot_product_attention(q, k, k, scale=1.0, mask=mask).sum()
 
     with pretend_metal():
-        assert peak("causal") < 4 * tokens**2 < peak(array_mask)
+        return cost(mx.value_and_grad(loss), q)
+
+
+def test_attention_holds_one_block_of_scores_unless_its_mask_is_an_array():
+    block, all_scores = 3 * 4 * 2 * 1024**2, 4 * 2 * 4096**2
+    array_mask = given(4096, 4096)
+    assert block < attention_cost(4096, 4096).peak < 2 * block
+    assert attention_cost(4096, 4096, array_mask).peak > all_scores
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "seen", "in_blocks"),
+    [(2, 2, 1 + 2, 4), (2, 5, 4 + 5, 10), (2048, 2048, 1024 * 2049, 3 * 1024**2)],
+)
+def test_attention_takes_two_matmuls_forward_and_five_backward(queries, keys, seen, in_blocks):
+    assert attention_cost(queries, keys).total.flops == 2 * 2 * 64 * (2 * seen + 5 * in_blocks)
 
 
 def test_the_pretence_ends_with_its_block():

@@ -1,48 +1,22 @@
-import json
-
-import pytest
-
-from benchmarks import report
-
-MACHINE = {
-    "system": "Linux",
-    "cpu": {"brand_raw": "a CPU", "count": 2},
-    "mlx": {"version": "0", "device": "CPU", "blas": "OpenBLAS", "settings": []},
-}
+from benchmarks.report import TABLES, put
+from benchmarks.tables import ROOT, markdown
+from benchmarks.tables.jobs import Run, least
 
 
-@pytest.fixture
-def results(tmp_path, monkeypatch):
-    """docs/results.md, in a project whose full run has the cells "ours" and "mlx-lm"."""
-    monkeypatch.setattr(report, "ROOT", tmp_path)
-    monkeypatch.setattr(report, "names_of_all_cells", lambda: ["ours", "mlx-lm"])
-    (tmp_path / "docs").mkdir()
-    (path := tmp_path / "docs" / "results.md").write_text("the full results")
-    return path
+def test_a_table_replaces_only_its_own_place(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("Before\n<!-- jobs -->\nold\n<!-- end -->\n<!-- fit -->\nkept\n<!-- end -->\n")
+    put("jobs", markdown([{"a": "1"}, {"a": "2", "b": r"\1"}]), tmp_path)
+    table = "| a | b |\n| --- | --- |\n| 1 |  |\n| 2 | \\1 |"
+    rest = "<!-- fit -->\nkept\n<!-- end -->\n"
+    assert page.read_text() == f"Before\n<!-- jobs -->\n{table}\n<!-- end -->\n{rest}"
 
 
-def saved_run(path, seconds):
-    cells = [
-        {
-            "fullname": who,
-            "stats": {"min": value},
-            "extra_info": {"table": "gate", "row": [["work", "forward"]], "who": who},
-        }
-        for who, value in seconds.items()
-    ]
-    path.write_text(json.dumps({"machine_info": MACHINE, "benchmarks": cells}))
-    return str(path)
+def test_each_table_has_one_place_in_the_docs():
+    docs = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md"))
+    assert {name: docs.count(f"<!-- {name} -->\n") for name in TABLES} == dict.fromkeys(TABLES, 1)
 
 
-def test_a_partial_run_is_only_printed(results, tmp_path, capsys):
-    report.main([saved_run(tmp_path / "run.json", {"ours": 0.002})])
-    printed = capsys.readouterr()
-    assert results.read_text() == "the full results"
-    assert "| forward | 2.00 |" in printed.out
-    assert "such as mlx-lm" in printed.err
-
-
-def test_a_later_file_replaces_the_same_cell(results, tmp_path):
-    first = saved_run(tmp_path / "first.json", {"ours": 0.001, "mlx-lm": 0.006})
-    report.main([first, saved_run(tmp_path / "later.json", {"ours": 0.002})])
-    assert "| forward | 6.00 | 2.00 | 3.00 |" in results.read_text(encoding="utf-8")
+def test_a_peer_gets_its_best_of_each_figure_among_the_settings_that_fit():
+    runs = [Run(1, {"M4 Max": 5, "M5 Max": 2}, 9), None, Run(2, {"M4 Max": 4, "M5 Max": 3}, 7)]
+    assert least(runs) == Run(1, {"M4 Max": 4, "M5 Max": 2}, 7)
