@@ -38,7 +38,7 @@ class Cost:
     peak: int = 0  # bytes, above those in use at the start
     by_op: dict[Label, Work] = field(default_factory=lambda: defaultdict(Work))
     at_peak: Counter[Label] = field(default_factory=Counter)  # bytes, by the op that made them
-    kept: dict[int, int] = field(default_factory=dict)  # bytes still in use at the end, by array
+    kept: list[tuple[int, int, int]] = field(default_factory=list)  # arguments of graph.keep
 
     @property
     def total(self) -> Work:

@@ -59,13 +59,13 @@ def read_tape(text: bytes) -> Tape:
     return Tape([_read_op(*op) for op in ops], set(held))
 
 
-def charge(id: int, size: int) -> None:
-    """Count ``size`` bytes as in use for as long as that array of the latest tape is held."""
-    _library().charge(id, size)
+def keep(id: int, owner: int, size: int) -> None:
+    """While that array of the latest tape is held, count the buffer of ``owner`` as in use."""
+    _library().keep(id, owner, size)
 
 
-def charged_bytes() -> int:
-    return _library().charged_bytes()
+def kept_bytes() -> int:
+    return _library().kept_bytes()
 
 
 def stand_in(
@@ -103,6 +103,6 @@ def _library() -> ctypes.CDLL:
         subprocess.run(["c++", *flags, source, *link, "-o", built], check=True)
     library = ctypes.CDLL(str(built))
     library.tape.restype = ctypes.c_char_p
-    library.charge.argtypes = ctypes.c_int, ctypes.c_size_t
-    library.charged_bytes.restype = ctypes.c_size_t
+    library.keep.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_size_t
+    library.kept_bytes.restype = ctypes.c_size_t
     return library

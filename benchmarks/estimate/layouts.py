@@ -16,6 +16,11 @@ class Layout(NamedTuple):
         """How many elements it reads: a broadcast axis counts once."""
         return _stored(self)
 
+    @property
+    def span(self) -> int:
+        """How many elements lie from its first to its last. MLX counts them all as touched."""
+        return 1 + sum((size - 1) * stride for size, stride in _long_axes(self))
+
     def lies_like(self, other: "Layout") -> bool:
         return _long_axes(self) == _long_axes(other)
 

@@ -36,9 +36,12 @@ class Stored(NamedTuple):
         return self.layout.stored * self.itemsize
 
 
-def replay(tape: Tape, in_flight: int = MAX_IN_FLIGHT) -> Cost:
-    """The cost of ``tape``, if the GPU starts idle, and falls ``in_flight`` buffers behind."""
-    encoder = _Encoder(tape, in_flight)
+def replay(tape: Tape, in_flight: int = MAX_IN_FLIGHT, room: float = math.inf) -> Cost:
+    """The cost of ``tape``, if the GPU starts idle, and falls ``in_flight`` buffers behind.
+
+    With more than ``room`` bytes in use, MLX waits for the GPU sooner.
+    """
+    encoder = _Encoder(tape, in_flight, room)
     for op in tape.ops:
         encoder.encode(op)
     encoder.cost.kept = encoder.kept()
@@ -46,8 +49,8 @@ def replay(tape: Tape, in_flight: int = MAX_IN_FLIGHT) -> Cost:
 
 
 class _Encoder:
-    def __init__(self, tape: Tape, in_flight: int) -> None:
-        self.cost, self.in_flight = Cost(), in_flight
+    def __init__(self, tape: Tape, in_flight: int, room: float) -> None:
+        self.cost, self.in_flight, self.room = Cost(), in_flight, room
         self.readers = Counter(array.id for op in tape.ops for array in op.inputs)  # still to come
         self.readers.update(tape.held)
         self.earlier: dict[int, Buffer] = {}  # of the arrays that were evaluated beforehand
@@ -69,7 +72,9 @@ class _Encoder:
         own = self.arrays[op.own_output].buffer
         for buffer in {stored.buffer for stored in inputs + outputs} - {own}:
             self._hold(buffer)
-        if self.launches > MAX_LAUNCHES or sum(self.touched.values()) >> 20 > MAX_MEBI_ELEMENTS:
+        elements = sum(self.touched.values())
+        is_full = self.launches > MAX_LAUNCHES or elements >> 20 > MAX_MEBI_ELEMENTS
+        if is_full or (self.committed and self.live > self.room):
             self._commit()
         self.readers.subtract(array.id for array in op.inputs)
         for id in {array.id for array in op.inputs + op.outputs}:
@@ -79,15 +84,18 @@ class _Encoder:
     def _commit(self) -> None:
         self.committed.append(self.held)
         self.held, self.touched, self.launches = [], {}, 0
-        while len(self.committed) > self.in_flight:
+        while len(self.committed) > (0 if self.live > self.room else self.in_flight):
             for buffer in self.committed.popleft():
                 self._release(buffer)
 
-    def kept(self) -> dict[int, int]:
-        """The bytes that each array which is still held keeps in use. Each buffer counts once."""
-        counted = {buffer for id, buffer in self.earlier.items() if id in self.arrays}
-        owners = {stored.buffer: id for id, stored in self.arrays.items()}
-        return {id: buffer.size for buffer, id in owners.items() if buffer not in counted}
+    def kept(self) -> list[tuple[int, int, int]]:
+        """For each new array that is still held: its id, its buffer's owner, and its size."""
+        owners = {buffer: id for id, buffer in self.earlier.items()}
+        return [
+            (id, owners.setdefault(stored.buffer, id), stored.buffer.size)
+            for id, stored in self.arrays.items()
+            if id not in self.earlier
+        ]
 
     def _outputs(self, op: Op, inputs: list[Stored]) -> list[Stored]:
         if op.kind in rules.PASS_FIRST:
@@ -172,7 +180,7 @@ class _Encoder:
         self.cost.by_op[label] += work
         self.launches += work.launches
         for stored in arrays:
-            self.touched.setdefault(stored.buffer, stored.layout.stored)
+            self.touched.setdefault(stored.buffer, stored.layout.span)
 
     def _find(self, array: Array) -> Stored:
         if array.id not in self.arrays:

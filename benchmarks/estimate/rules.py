@@ -81,7 +81,7 @@ def overwritable(op: Op) -> int:
 def launches(op: Op) -> int:
     if op.kind == "Concatenate":
         return len(op.inputs)
-    return 2 if op.kind in ("Pad", "RMSNormVJP") else 1
+    return {"Pad": 2, "RMSNormVJP": 3}.get(op.kind, 1)
 
 
 def partial_sums(op: Op) -> int:

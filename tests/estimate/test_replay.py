@@ -158,7 +158,7 @@ def matmuls(x, count):
 @pytest.mark.parametrize("in_flight", [0, 2])
 def test_inputs_live_until_their_command_buffer_completes(in_flight):
     # Small ops go 51 to a command buffer. Beside their inputs lives the newest output.
-    found = cost(matmuls, given(), 200, in_flight=in_flight)
+    found = cost(matmuls, given(), 250, in_flight=in_flight)
     assert found.peak == (51 * (in_flight + 1) + 1) * SIZE
 
 
@@ -188,6 +188,14 @@ def test_mlx_counts_the_memory_that_metal_would():
         mx.reset_peak_memory()
         mx.eval(later)  # exp writes over hidden
         assert (mx.get_active_memory(), mx.get_peak_memory()) == (SIZE, 2 * SIZE)
+
+
+def test_above_its_memory_limit_mlx_waits_for_the_gpu():
+    x, size = given(8192, 8192), 4 * 8192**2
+    with pretend_metal():
+        mx.set_memory_limit(4 * size)
+        mx.eval(matmuls(x, 20))
+        assert mx.get_peak_memory() == 5 * size
 
 
 def test_a_long_inner_axis_is_split_into_partial_sums():

@@ -32,7 +32,7 @@ def test_the_summary_shows_each_contenders_faster_form_and_only_the_layer():
         ]
     )
     assert [line.split()[1:] for line in lines if "dense" in line] == [
-        ["2.00", "-", "-", "250", "-"],
-        ["1.00", "-", "-", "-", "-"],
-        ["5.00", "-", "-", "-", "-"],
+        ["2.00", "250"],
+        ["1.00"],
+        ["5.00"],
     ]
