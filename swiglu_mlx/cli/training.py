@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.cli_ui import TrainUI, rprint
 
@@ -109,7 +110,8 @@ class Trainer:
         batches = [data.padded(rows, self.options.max_seq_length) for rows in window]
         with self.signals.interruptible():
             (loss, own_tokens), grads = self.step.accumulate(batches)
-            mx.eval(loss, grads)
+            # A whole model's gradients are too large to hold at once.
+            mx.eval(loss, None if self.options.fine_tune_type == "full" else grads)
         tokens, summed_loss = self._over_ranks(float(loss), float(own_tokens))
         self.iteration, self.tokens = self.iteration + len(window), self.tokens + tokens
         self.folder.unsaved = None  # so that the update may reuse the memory
@@ -197,5 +199,5 @@ def _from_each_rank(value: Any) -> list[Any]:
     text = json.dumps(value).encode()
     with mx.stream(mx.cpu):
         longest: Any = mx.distributed.all_max(mx.array(len(text))).item()
-        texts: Any = mx.distributed.all_gather(mx.array([[*text.ljust(longest)]])).tolist()
-    return [json.loads(bytes(text)) for text in texts]
+        texts = mx.distributed.all_gather(mx.array(np.frombuffer(text.ljust(longest), np.uint8)))
+        return [json.loads(bytes(text)) for text in texts.reshape(-1, longest)]

@@ -1,5 +1,6 @@
 """Optimizer updates in which every token weighs the same, and half precision loses no step."""
 
+from itertools import count
 from typing import Any
 
 import mlx.core as mx
@@ -25,7 +26,7 @@ class Updater:
             # A squared gradient is too small for float16.
             like = weight.astype(mx.bfloat16) if weight.dtype == mx.float16 else weight
             optimizer.init_single(like, self._moments[name])
-        self._compiled = mx.compile(self._updated, inputs=optimizer.state)
+        self._in_float32 = mx.compile(self._updated, inputs=optimizer.state)
 
     def weights(self) -> dict[str, mx.array]:
         return dict(tree_flatten(self.model.trainable_parameters()))
@@ -45,52 +46,55 @@ class Updater:
     def update(self, grads: dict[str, mx.array], share: float, seed: int) -> None:
         """Apply the gradients of this rank's ``share`` of the tokens. It empties ``grads``."""
         self.optimizer.apply_gradients({}, {})  # advances the step and the schedule
+        keys = (mx.array([seed, number], mx.uint32) for number in count())  # alike on every rank
         weights, ranks = self.weights(), mx.distributed.init().size()
-        for number, names in enumerate(_parts(weights)):
+        for names in _parts(weights):
             part = [grads.pop(name) for name in names]
             if ranks > 1:
                 part = nn.average_gradients([grad * (share * ranks) for grad in part])
-            key = mx.array([seed, number], mx.uint32)  # the same on every rank
-            part, moments = self._compiled(
-                part, [*map(weights.pop, names)], [*map(self._moments.pop, names)], key
+            old = [weights.pop(name) for name in names], [self._moments[name] for name in names]
+            new = tree_map(
+                lambda exact, like: rounded(exact, like.dtype, next(keys)),
+                self._in_float32(part, *old),
+                old,
             )
-            self.model.update(tree_unflatten(list(zip(names, part, strict=True))))
-            self._moments.update(zip(names, moments, strict=True))
-            mx.eval(part, moments, self.optimizer.state)
+            del part, old  # so that their memory may be reused
+            self.model.update(tree_unflatten(list(zip(names, new[0], strict=True))))
+            self._moments.update(zip(names, new[1], strict=True))
+            mx.eval(new, self.optimizer.state)
 
-    def _updated(self, grads: Any, weights: Any, moments: Any, key: mx.array) -> Any:
-        def narrowed(new: mx.array, old: mx.array) -> mx.array:
-            return rounded(new, old.dtype, next(keys))
-
-        wide = tree_map(lambda array: array.astype(mx.float32), (grads, weights, moments))
-        results = [*map(self.optimizer.apply_single, *wide)], wide[2]  # it changes the moments
-        keys = iter(mx.random.split(key, len(tree_flatten(results))))
-        return tree_map(narrowed, results, (weights, moments))
+    def _updated(self, *arrays: Any) -> Any:
+        grads, weights, moments = tree_map(lambda array: array.astype(mx.float32), arrays)
+        return [*map(self.optimizer.apply_single, grads, weights, moments)], moments
 
 
 def _parts(weights: dict[str, mx.array]) -> list[list[str]]:
+    """The last block comes first, so that lazy gradients are used as they are computed."""
     parts: list[list[str]] = []
     room = 0
-    for name in sorted(weights):
-        if weights[name].size > room:
+    for name, weight in reversed(weights.items()):
+        if weight.size > room:
             parts.append([])
             room = ELEMENTS_AT_ONCE
         parts[-1].append(name)
-        room -= weights[name].size
+        room -= weight.size
     return parts
 
 
 def rounded(exact: mx.array, dtype: mx.Dtype, key: mx.array) -> mx.array:
     """One of the two nearest values in ``dtype``, chosen so that the mean is ``exact``."""
-    if dtype == exact.dtype:
-        return exact
-    limits, nearest = mx.finfo(dtype), exact.astype(dtype)
-    error = exact - nearest
-    # Between 0.7 and 1.4 times the distance to the next value, so that rounding lands on it.
-    stride = limits.eps * mx.maximum(0.7 * nearest.abs().astype(mx.float32), limits.smallest_normal)
-    other = (nearest + mx.sign(error) * stride).astype(dtype)
+    return exact if dtype == exact.dtype else _rounded(exact, mx.array(0, dtype), key)
+
+
+@mx.compile
+def _rounded(exact: mx.array, like: mx.array, key: mx.array) -> mx.array:
     # A draw for each row plus one for each column is as uniform as one for each element.
     row_key, column_key = mx.random.split(key)
     rows = mx.random.uniform(shape=(*exact.shape[:-1], 1)[: exact.ndim], key=row_key)
-    draw = rows + mx.random.uniform(shape=exact.shape[-1:], key=column_key)
-    return mx.where(error.abs() > (draw - mx.floor(draw)) * (other - nearest).abs(), other, nearest)
+    both = rows + mx.random.uniform(shape=exact.shape[-1:], key=column_key)
+    draw = 1 - (both - mx.floor(both))  # never 0
+    limits, nearest = mx.finfo(like.dtype), exact.astype(like.dtype).astype(mx.float32)
+    # This passes half the gap to the next value with the probability error / gap.
+    push = (exact - nearest) / (2 * draw)
+    most = limits.eps * mx.maximum(0.7 * exact.abs(), limits.smallest_normal)  # 0.7 to 1.4 gaps
+    return (nearest + mx.clip(push, -most, most)).astype(like.dtype)

@@ -73,12 +73,12 @@ def test_a_compiled_update_follows_the_schedule():
 
 
 @pytest.mark.usefixtures("uncompiled")
-def test_an_update_needs_far_less_than_a_copy_of_the_weights(monkeypatch):
+def test_an_update_never_holds_all_of_the_lazy_gradients(monkeypatch):
     monkeypatch.setattr(updates, "ELEMENTS_AT_ONCE", 64 * 65)
-    updater = Updater(layers(mx.bfloat16, count=128), optim.Adam(1e-3))
+    model, x = layers(mx.bfloat16, count=96), mx.ones((1, 64), mx.bfloat16)
+    updater = Updater(model, optim.Adam(1e-3))
     for number in range(2):  # the first makes the moments
-        grads = tree_map(lambda weight: weight + 1, updater.weights())
-        mx.eval(grads)
+        grads = dict(tree_flatten(nn.value_and_grad(model, lambda: model(x).sum())()[1]))
         mx.reset_peak_memory()
         before = mx.get_active_memory()
         updater.update(grads, 1.0, number)
