@@ -209,3 +209,10 @@ def test_data_sets_from_the_hub_are_joined_and_masked(lora, tokenizer, monkeypat
     configure(hf_dataset=[{"path": name, **features} for name in ("x", "yy")], mask_prompt=True)
     rows = data.load(options.parse(["-c", "base.yaml", "--train"]), tokenizer)["train"]
     assert [row.counts.sum() for row in rows] == [2, 3]
+
+
+def test_the_examples_and_each_format_in_the_docs_load(rows_of):
+    root = Path(__file__).parents[2]
+    formats = re.search(r"```json\n(.*?)```", (root / "docs/mlx-lm.md").read_text(), re.DOTALL)[1]
+    assert len(rows_of(formats.encode())) == 4
+    assert len(rows_of((root / "examples/lighthouse/train.jsonl").read_bytes())) == 32
