@@ -8,6 +8,7 @@ from typing import Any, Self
 import mlx.core as mx
 import mlx.nn as nn
 
+from .core import mlp
 from .core.linears import logical_shape
 from .core.mlp import eval_mlp, gated_mlp, lean_pays
 from .gate import ACTIVATIONS, exportable_gate, gate_forward, matched
@@ -26,7 +27,7 @@ def swiglu(gate: mx.array, up: mx.array) -> mx.array:
     """
     check_floating("gate", gate)
     check_floating("up", up)
-    if not lean_pays(gate if gate.size > up.size else up):
+    if max(gate.size, up.size) < mlp.SMALL_INPUT:
         return exportable_gate(ACTIVATIONS["silu"], gate, up)
     return gate_forward(ACTIVATIONS["silu"], *matched(gate, up))
 

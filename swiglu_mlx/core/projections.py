@@ -123,7 +123,7 @@ class LoRA(NamedTuple):
         d_base, d_low = d_products
         d_x = self.base.input_grad(d_base)
         if self.key is None:
-            return matmul(d_low, self.a.weight, self.a.experts, plus=d_x)
+            return add_update(d_x, d_low, self.a.weight, 1, self.a.experts)
         return d_x + self._dropped(self.a.input_grad(d_low)).astype(d_x.dtype)
 
     def param_grads(self, x: mx.array, d_products: Products) -> Self:

@@ -15,6 +15,7 @@ MIN_ROWS_TO_WIDEN = 4
 MIN_ROWS_TO_DEQUANTIZE = 32
 MIN_EVAL_TOKENS = 32  # fewer is decoding, where our Python would show
 MIN_FLOAT32_EVAL_TOKENS = 256
+MIN_SIZE_FOR_TABLE = 2**15
 
 
 class Traits(NamedTuple):
@@ -95,6 +96,11 @@ def converting_pays(x: mx.array, weight: mx.array) -> bool:
     matrices = len(weight) if weight.ndim == 3 else 1
     rows = MIN_ROWS_TO_DEQUANTIZE if is_packed else MIN_ROWS_TO_WIDEN
     return x.size >= rows * matrices * x.shape[-1]
+
+
+def table_pays(x: mx.array) -> bool:
+    """Whether to take the sigmoid of ``x`` from a table."""
+    return x.size >= MIN_SIZE_FOR_TABLE and is_cpu()
 
 
 def eval_pays(x: mx.array) -> bool:

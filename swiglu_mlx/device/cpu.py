@@ -8,18 +8,12 @@ import mlx.core as mx
 from ..transforms.autodiff import with_vjp
 from ..transforms.ordering import barrier
 from ..transforms.switches import exportable
-from . import converting_pays, is_cpu
+from . import converting_pays, is_cpu, table_pays
 
 MIN_PRODUCTS_TO_PACE = 2**28  # a few milliseconds, which hide its cost
 EMPTY_OPS = 30
-MIN_SIZE_FOR_TABLE = 2**15
 STEPS_PER_UNIT = 128
 TABLE_SIZE = 256 * STEPS_PER_UNIT
-
-
-def table_pays(x: mx.array) -> bool:
-    """Whether to take the sigmoid of ``x`` from a table."""
-    return x.size >= MIN_SIZE_FOR_TABLE and is_cpu()
 
 
 def widened(x: mx.array, weight: mx.array) -> mx.array:

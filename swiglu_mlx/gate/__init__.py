@@ -6,7 +6,6 @@ from functools import cache, partial
 import mlx.core as mx
 
 from .. import device
-from ..device import cpu
 from ..transforms.autodiff import with_vjp
 from ..transforms.ordering import barrier
 from ..transforms.switches import exportable
@@ -47,7 +46,7 @@ def gate_backward(
 
 def exportable_gate(activation: Activation, gate: mx.array, up: mx.array) -> mx.array:
     """Return h, with no custom function, so that it exports and compiles shapeless."""
-    return _compiled_ops(activation, cpu.table_pays(gate))(gate, up)
+    return _compiled_ops(activation, device.table_pays(gate))(gate, up)
 
 
 @cache

@@ -12,7 +12,7 @@ from ..device.cpu import sigmoid
 Partials = tuple[mx.array, mx.array, mx.array]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Activation:
     """The hidden value ``h`` of a gate ``g`` and an up value ``u``, and its partial derivatives.
 

@@ -14,7 +14,7 @@ class Switch:
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        token = self._notes.set([])
+        token = self._notes.set(self.notes() if self.is_on() else [])
         try:
             yield
         finally:
@@ -24,7 +24,7 @@ class Switch:
         return self.notes() is not None
 
     def notes(self) -> list[Any] | None:
-        """A list that lasts for as long as the ``with`` block."""
+        """A list that lasts for as long as the outermost ``with`` block."""
         return self._notes.get()
 
 

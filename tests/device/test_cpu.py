@@ -17,7 +17,7 @@ from tests.support.layers import MODES, gradients, make, ours, plain, primitives
 @pytest.fixture(autouse=True)
 def on_the_cpu_at_any_size(monkeypatch):
     monkeypatch.setattr(cpu, "MIN_PRODUCTS_TO_PACE", 0)
-    monkeypatch.setattr(cpu, "MIN_SIZE_FOR_TABLE", 1)
+    monkeypatch.setattr(device, "MIN_SIZE_FOR_TABLE", 1)
     monkeypatch.setattr(device, "MIN_EVAL_TOKENS", 1)
     with mx.stream(mx.cpu):
         yield
