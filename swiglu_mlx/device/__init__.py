@@ -27,6 +27,7 @@ class Traits(NamedTuple):
     trained_head_tile_ratio: int  # a tile's logits, at least, over the head's trained weights
     tiles_in_flight: int  # the device holds this many at once, so fewer tiles save nothing
     max_rank_to_double: int  # see core/low_rank.py
+    float32_error: float  # how far rounding can move a deep model, as shapes change the kernels
     has_fused_loss: bool
     has_slow_matmuls: bool  # whether ours can beat MLX's own on a plain Linear
 
@@ -38,6 +39,7 @@ GPU = Traits(
     trained_head_tile_ratio=4,  # each tile writes a whole gradient, and adds it to a float32 sum
     tiles_in_flight=3,  # by estimate
     max_rank_to_double=32,  # above it, the second copy would cost more than float32 does
+    float32_error=5e-3,  # some GPUs multiply float32 with 10 bits of precision
     has_fused_loss=True,
     has_slow_matmuls=False,
 )
@@ -48,6 +50,7 @@ CPU = Traits(
     trained_head_tile_ratio=1,
     tiles_in_flight=1,
     max_rank_to_double=0,
+    float32_error=1e-4,
     has_fused_loss=False,
     has_slow_matmuls=True,
 )

@@ -5,6 +5,7 @@ trunk hands back given hidden states. So tied embeddings, multipliers and soft c
 """
 
 from collections.abc import Callable
+from copy import copy
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -14,10 +15,10 @@ from .. import device
 from ..core.linears import as_projection, kind_of
 from ..proof.graph import are_the_same
 from ..proof.per_token import NotPerToken, check_for_changes, prove_per_token
-from ..transforms.calls import original_copy, take_over
+from ..transforms.calls import intercepting, original_copy, take_over
 from ..transforms.trees import arrays_in, outline, snapshot, with_arrays
 from .patch_calls import call_matrix
-from .trunk import block_lists, find_trunk
+from .trunk import block_lists, blocks_of, find_trunk
 
 # Given a copy of a module, token ids and hidden states, returns a module and its arguments.
 Prepare = Callable[[Any, mx.array, mx.array], tuple[nn.Module, tuple]]
@@ -105,9 +106,8 @@ def without_blocks(model: nn.Module) -> nn.Module:
     """A copy of ``model`` with None for each block, which is quick to copy again for each tile."""
     skeleton = snapshot(model)
     if (trunk := find_trunk(skeleton)) is not None:
-        for name in block_lists(trunk, skeleton.layers):
+        for name in block_lists(trunk, blocks_of(skeleton)):
             trunk[name] = [None] * len(trunk[name])
-        vars(trunk)["_hidden_states"] = None
     return skeleton
 
 
@@ -119,15 +119,10 @@ def find_head(model: nn.Module, before: nn.Module, hidden: mx.array, tile: int) 
     skeleton = without_blocks(model)
     same_arrays = are_the_same(arrays_in(before), arrays_in(skeleton))
     unchanged = same_arrays and outline(before) == outline(skeleton)
-
-    def skip_trunk(twin: Any, ids: mx.array, hidden: mx.array) -> tuple[nn.Module, tuple]:
-        for module in twin.modules():
-            if "_hidden_states" in vars(module):
-                vars(module)["_hidden_states"] = hidden
-                take_over(module, _give_hidden_states)
-        return twin, (ids,)
-
-    head = _prove_head(skeleton, skip_trunk, hidden, tile)
+    trunk = find_trunk(model)
+    path = next(path for path, module in model.named_modules() if module is trunk)
+    after_trunk = _AfterTrunk(skeleton, path)
+    head = _prove_head(after_trunk, lambda twin, ids, rows: (twin, (ids, rows)), hidden, tile)
     if not arrays_in(head.params):
         raise NotPerToken("it is inside the module that runs the blocks")
     if not unchanged:
@@ -135,5 +130,14 @@ def find_head(model: nn.Module, before: nn.Module, hidden: mx.array, tile: int) 
     return head
 
 
-def _give_hidden_states(_: Callable[..., Any], trunk: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return trunk._hidden_states.__copy__()  # the proof would take copy() for a side effect
+class _AfterTrunk(nn.Module):
+    """A model whose trunk hands back given hidden states."""
+
+    def __init__(self, model: nn.Module, trunk_path: str) -> None:
+        super().__init__()
+        self.model, self.trunk_path = model, trunk_path
+
+    def __call__(self, ids: mx.array, hidden: mx.array) -> mx.array:
+        trunk = dict(self.model.named_modules())[self.trunk_path]
+        with intercepting([trunk], lambda *_, **__: copy(hidden)):
+            return self.model(ids)

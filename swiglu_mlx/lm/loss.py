@@ -8,6 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..proof.per_token import NotPerToken
+from ..settings import expects_gradient
 from ..transforms.trees import trainable_arrays
 from .head import UNTILED, Head, find_head, without_blocks
 from .logprobs import (
@@ -87,24 +88,16 @@ def weighted_loss(
     targets: mx.array,
     weights: mx.array,
     positions: mx.array | None = None,
+    cache: Any = None,
 ) -> mx.array:
     """The sum of ``weights`` times each target's cross-entropy under ``model(ids)``, in float32.
 
     ``targets`` and ``weights`` have the shape of ``ids``. Given ``positions``, indices into the
     flattened ``ids``, they have its shape, and the head runs only there.
     """
-    before = without_blocks(model)
-    # These logits are never evaluated unless the head cannot be tiled.
-    logits, trunk_results = run_recording(model, ids)
-    _check_logits(model, logits, ids)
-    head, states = _split(model, before, trunk_results, logits)
-    rows = states.flatten(0, 1)
-    if positions is not None:
-        rows = mx.take(rows, positions.flatten(), axis=0)
     weights = mx.stop_gradient(weights.flatten().astype(mx.float32))
-    rows, targets = fill_ignored(rows, targets.flatten(), weights != 0)
-    tile = tile_tokens(head, len(rows), logits.shape[-1])
-    if tile >= len(rows) or not model.training or _trains_in_float16(head):
+    head, rows, targets, tile = _scored_rows(model, ids, targets, weights != 0, positions, cache)
+    if tile >= len(rows) or not expects_gradient(model) or _trains_in_float16(head):
         return (weights * losses_in_tiles(head, cross_entropy, rows, targets, tile)).sum()
     # Each tile's gradient is taken at once, so nothing runs twice. The caller's loss scale then
     # comes too late to save float16 from underflow, so the tiles have their own.
@@ -112,6 +105,62 @@ def weighted_loss(
     losses = partial(row_losses, head, cross_entropy)
     total = weighted_sum(losses, head.params, rows, targets, weights=scale * weights, tile=tile)
     return total / scale
+
+
+def token_losses(
+    model: nn.Module,
+    ids: mx.array,
+    targets: mx.array,
+    counted: mx.array,
+    positions: mx.array | None = None,
+    cache: Any = None,
+) -> mx.array:
+    """The cross-entropies that ``weighted_loss`` sums, flat. Only ``counted`` ones are right."""
+    head, rows, targets, tile = _scored_rows(model, ids, targets, counted, positions, cache)
+    return losses_in_tiles(head, cross_entropy, rows, targets, tile)
+
+
+def run_up_to_head(
+    model: nn.Module, ids: mx.array, cache: Any = None
+) -> tuple[Head, mx.array, int]:
+    """The model's head, its input, and the size of the vocabulary.
+
+    If the head cannot be tiled, those are ``UNTILED`` and the logits.
+    """
+    before = without_blocks(model)
+    # These logits are never evaluated unless the head cannot be tiled.
+    logits, trunk_results = run_recording(model, ids, cache)
+    _check_logits(model, logits, ids)
+    vocabulary = logits.shape[-1]
+    try:
+        match trunk_results:
+            case [mx.array() as hidden] if hidden.shape[:-1] == ids.shape:
+                return find_head(model, before, hidden, least_tile_tokens()), hidden, vocabulary
+        raise NotPerToken("no submodule runs model.layers once and returns the hidden states")
+    except NotPerToken as reason:
+        warn_if_large(
+            logits,
+            f"lm_loss holds all the logits of {type(model).__module__}.{type(model).__name__}, "
+            f"as mlx-lm does. Its output head cannot be tiled: {reason}. {_REMEDY}",
+        )
+        return UNTILED, logits, vocabulary
+
+
+def _scored_rows(
+    model: nn.Module,
+    ids: mx.array,
+    targets: mx.array,
+    counted: mx.array,
+    positions: mx.array | None,
+    cache: Any,
+) -> tuple[Head, mx.array, mx.array, int]:
+    """The head, the rows to give it, their targets, and how many rows to give it at once."""
+    head, states, vocabulary = run_up_to_head(model, ids, cache)
+    rows = states.flatten(0, 1)
+    if positions is not None:
+        rows = mx.take(rows, positions.flatten(), axis=0)
+    rows, targets = fill_ignored(rows, targets.flatten(), counted.flatten())
+    return head, rows, targets, tile_tokens(head, len(rows), vocabulary)
 
 
 def _trains_in_float16(head: Head) -> bool:
@@ -125,24 +174,6 @@ def _tile_scale(weights: mx.array) -> mx.array:
     largest = mx.abs(weights).max()
     exponent = mx.ceil(mx.log2(mx.where(largest > 0, largest, 1)))
     return TILE_WEIGHT / 2**exponent
-
-
-def _split(
-    model: nn.Module, before: nn.Module, trunk_results: list[Any], logits: mx.array
-) -> tuple[Head, mx.array]:
-    """The model's head and its hidden states, or else ``UNTILED`` and the logits."""
-    try:
-        match trunk_results:
-            case [mx.array() as hidden] if hidden.shape[:-1] == logits.shape[:-1]:
-                return find_head(model, before, hidden, least_tile_tokens()), hidden
-        raise NotPerToken("no submodule runs model.layers once and returns the hidden states")
-    except NotPerToken as reason:
-        warn_if_large(
-            logits,
-            f"lm_loss holds all the logits of {type(model).__module__}.{type(model).__name__}, "
-            f"as mlx-lm does. Its output head cannot be tiled: {reason}. {_REMEDY}",
-        )
-        return UNTILED, logits
 
 
 def _check_logits(model: nn.Module, logits: Any, ids: mx.array) -> None:

@@ -32,7 +32,7 @@ class SideEffect(Exception):
 
 def call_purely(twin: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Call a copy of a module. If that changes any state, undo it and raise ``SideEffect``."""
-    saved = [(container, _contents(container)) for container in _containers_reached(twin)]
+    saved = [(container, _contents(container)) for container in reached_from(twin)]
     arrays = arrays_in((twin, args, kwargs))
     before = snapshot(arrays)
     try:
@@ -72,11 +72,11 @@ def names_outside_state(module: nn.Module) -> bool:
     """Whether the code in ``module`` names a container, which may change between two calls."""
     parts = module.modules()
     hooks = [each for part in parts for each in vars(part).values() if callable(each)]
-    return any(_containers_reached(*hooks, *(type(part).__mro__ for part in parts)))
+    return any(reached_from(*hooks, *(type(part).__mro__ for part in parts)))
 
 
-def _containers_reached(*roots: Any) -> list[Any]:
-    """The containers in a module, and those that its methods and its hooks name."""
+def reached_from(*roots: Any, kinds: tuple[type, ...] = _CONTAINERS) -> list[Any]:
+    """The objects of these kinds in a module, and those that its methods and its hooks name."""
     reached: dict[int, Any] = {}
     waiting = list(roots)
     while waiting:
@@ -84,7 +84,7 @@ def _containers_reached(*roots: Any) -> list[Any]:
         if type(value) not in PLAIN and id(value) not in reached:
             reached[id(value)] = value
             waiting.extend(_parts(value))
-    return [value for value in reached.values() if isinstance(value, _CONTAINERS)]
+    return [value for value in reached.values() if isinstance(value, kinds)]
 
 
 def _parts(value: Any) -> Iterable[Any]:

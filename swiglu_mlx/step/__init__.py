@@ -1,8 +1,12 @@
-"""A training step that runs rows of like length together, and the head only where tokens count."""
+"""A training step that computes only what its results depend on, and each such thing once.
 
-import warnings
-from collections.abc import Callable
-from contextlib import nullcontext
+A call reads its rows (rows.py), chooses a plan for them (choose.py), and runs it (run.py).
+docs/design.md has a map of this folder.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,25 +14,31 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
 
-from ..core.recompute import add_wide
-from ..lm.loss import Lengths, checked_bounds, weighted_loss
-from ..transforms.trees import arrays_in, outline, trainable_arrays
-from .checkpointing import checkpointing
-from .compiled import Compiled
-from .groups import GROUP_COST, Group, Row, group_of, group_rows
-from .independence import Independence
-
-# Float32 sums as large as the model take about the memory that this many positions do.
-POSITIONS_PER_MODEL = 1024
+from ..lm.loss import Lengths, checked_bounds
+from ..lm.trunk import blocks_of
+from ..settings import positive_integer
+from ..transforms.trees import trainable_arrays
+from .budget import Budget, longest_row, one_row
+from .choose import Batch, Choice, Chooser
+from .history import History
+from .plan import NOTHING, all_groups
+from .remembered import Remembered
+from .rows import read_rows
+from .run import Recall, all_losses, total_value_and_grad
+from .runner import Runner, Runners
+from .tally import Forecast, Tally
 
 Loss = tuple[mx.array, mx.array]  # the mean cross-entropy, and how many tokens it covers
-Inputs = tuple[mx.array, ...]  # the arguments of weighted_loss, after the model
 
 
 def lm_value_and_grad(
-    model: nn.Module, *, max_tokens: int = 2048, checkpoint: bool = False
+    model: nn.Module,
+    *,
+    max_tokens: int = 2048,
+    checkpoint: bool = False,
+    memory_limit: int | None = None,
 ) -> "Step":
-    """Return ``step(batch, lengths) -> ((loss, n_tokens), grads)``.
+    """Return ``step(batch, lengths=None, *, weights=None) -> ((loss, n_tokens), grads)``.
 
     It gives what ``nn.value_and_grad(model, lm_loss)`` does, for less work and memory. It compiles
     inside, so do not wrap it in ``mx.compile``. It sees every later change to the model.
@@ -37,166 +47,186 @@ def lm_value_and_grad(
         model: Maps token ids, (batch, length), to logits, (batch, length, vocabulary).
         max_tokens: The most positions to run at once. A longer row goes alone.
         checkpoint: Run each of ``model.layers`` again in the backward pass, with the same dropout.
+        memory_limit: In bytes, weights included. The step checkpoints as little as keeps it within
+            this, and uses spare room to remember what the frozen blocks give each row.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected model to be an nn.Module, received {type(model).__name__}.")
-    if type(max_tokens) is not int or max_tokens < 1:
-        raise ValueError(f"Expected max_tokens to be a positive integer, received {max_tokens!r}.")
     if not isinstance(checkpoint, bool):
         raise TypeError(f"Expected checkpoint to be True or False, received {checkpoint!r}.")
-    if checkpoint and not getattr(model, "layers", None):
+    if checkpoint and not blocks_of(model):
         raise ValueError(
             f"checkpoint=True needs the blocks in model.layers, which {type(model).__name__} lacks."
         )
-    return Step(model, max_tokens, checkpoint)
+    if isinstance(memory_limit, float) and math.isfinite(memory_limit):  # such as 10e9
+        memory_limit = int(memory_limit)
+    limit = None if memory_limit is None else positive_integer("memory_limit", memory_limit)
+    return Step(model, positive_integer("max_tokens", max_tokens), checkpoint, limit)
 
 
-class Step:
+class Step(Tally):
     """What ``lm_value_and_grad`` returns.
 
     Attributes:
-        positions_given: How many positions all its batches have had, padding included.
-        positions_run: How many it has run through the blocks.
-        positions_scored: How many it has asked the head for.
+        remember: Whether to remember the frozen blocks' output. It needs a memory limit.
     """
 
-    def __init__(self, model: nn.Module, max_tokens: int, checkpoint: bool) -> None:
-        self._model = model
-        self._new_runner = partial(_Runner, model, max_tokens, checkpoint)
-        self._runners: dict[bool, _Runner] = {}  # by mode, so that validating drops no trace
-        self.positions_given = self.positions_run = self.positions_scored = 0
+    def __init__(
+        self, model: nn.Module, max_tokens: int, checkpoint: bool, memory_limit: int | None
+    ) -> None:
+        super().__init__()
+        self._model, self._max_tokens = model, max_tokens
+        self._remembered = Remembered()
+        self._budget = Budget(memory_limit, self._remembered)
+        make_room = self._budget.make_room if memory_limit else None
+        self._runners = Runners(model, partial(Runner, model, checkpoint, make_room))
+        # Calls with no gradient have their own, so that validating changes no training plan.
+        self._histories = {True: History(), False: History()}
+        self.remember = memory_limit is not None
 
     def __call__(
         self, batch: mx.array, lengths: Lengths = None, *, weights: mx.array | None = None
     ) -> tuple[Loss, Any]:
-        runner = self._runner()
-        groups, count = self._cut(runner, batch, lengths, weights)
-        if not groups:
-            zeros = tree_map(mx.zeros_like, self._model.trainable_parameters())
-            return (mx.array(0.0), count), zeros
-        loss, grads = self._sum(runner.value_and_grad, groups)
-        if len(groups) > 1:
-            params = self._model.trainable_parameters()
-            grads = tree_map(lambda total, param: total.astype(param.dtype), grads, params)
-        return (loss, count), grads
+        return self._value_and_grad([self._read(batch, lengths, weights)], self._max_tokens)
 
-    def accumulate(self, batches: list[tuple[mx.array, mx.array]]) -> tuple[Loss, Any]:
-        """The step for several ``(batch, weights)`` as one batch. Their widths may differ."""
-        width = max(batch.shape[1] for batch, _ in batches)
-        batch, weights = (
-            mx.concatenate([mx.pad(a, [(0, 0), (0, width - a.shape[1])]) for a in arrays])
-            for arrays in zip(*batches, strict=True)
-        )
-        return self(batch, weights=weights)
+    def accumulate(self, batches: Sequence[tuple[mx.array, mx.array | None]]) -> tuple[Loss, Any]:
+        """The step for several ``(batch, weights)`` as one batch. Their widths may differ.
+
+        No group is larger than the largest of them.
+        """
+        if not batches:
+            raise ValueError("Expected at least one batch to accumulate, received none.")
+        read = [self._read(batch, None, weights) for batch, weights in batches]
+        largest = max(batch.size for batch, _ in batches) if len(batches) > 1 else self._max_tokens
+        return self._value_and_grad(read, min(self._max_tokens, largest))
 
     def loss(
         self, batch: mx.array, lengths: Lengths = None, *, weights: mx.array | None = None
     ) -> Loss:
-        """The loss alone, from the same groups, in the model's current mode."""
-        groups, count = self._cut(self._runner(), batch, lengths, weights)
-        if not groups:
-            return mx.array(0.0), count
-        return self._sum(partial(weighted_loss, self._model), groups), count
+        """The loss alone, in the model's current mode."""
+        rows = self._read(batch, lengths, weights)
+        count = sum(row.counted(0) for row in rows)
+        shares = mx.array([row.weights for row in rows], mx.float32) / max(count, 1)
+        return (shares * self._losses(rows)[:, 1:]).sum(), mx.array(count)
 
-    def _runner(self) -> "_Runner":
-        mode, now = self._model.training, outline(self._model)
-        if mode not in self._runners or self._runners[mode].outline != now:
-            self._runners[mode] = self._new_runner(now)
-        return self._runners[mode]
+    def logprobs(
+        self, batch: mx.array, lengths: Lengths = None, *, weights: mx.array | None = None
+    ) -> mx.array:
+        """The log-probability of each token of ``batch``, in float32. 0 where none counts."""
+        return 0 - self._losses(self._read(batch, lengths, weights))
 
-    def _cut(
-        self, runner: "_Runner", batch: mx.array, lengths: Lengths, weights: mx.array | None
-    ) -> tuple[list[Inputs], mx.array]:
-        """The inputs of each group, and how many tokens count in all."""
-        bounds = checked_bounds(batch, lengths, weights).reshape(-1, 2)
-        position = mx.arange(1, batch.shape[1])
-        within = (bounds[:, :1] <= position) & (position <= bounds[:, 1:])
-        given = mx.ones(batch.shape) if weights is None else weights.astype(mx.float32)
-        weights = mx.where(within, given[:, 1:], 0)
-        counted = weights != 0
-        _refuse_tracing(batch, counted, self._model.state)
-        groups = runner.groups(_rows(counted), counted.shape[1])
-        self.positions_given += counted.size
-        self.positions_run += sum(len(group.rows) * group.width for group in groups)
-        self.positions_scored += sum(group.scored for group in groups)
-        # Each token's weight is its share of the whole batch, so the groups' results just add up.
-        count = counted.sum()
-        weights = weights / count
-        return [_inputs(group, batch, weights) for group in groups], count
+    def forecast(self, tokens: int) -> Forecast | None:
+        """What one row of so many ``tokens`` would take under the memory limit, if it would fit."""
+        runner = self._runners.current()
+        room, reserved = self._room(runner, True), self._reserved(runner, True, several=True)
+        memory = runner.memory(True)
+        shape = memory.fit(one_row(tokens - 1), room - reserved) if room > reserved else None
+        if shape is None:
+            return None
+        peak = (self._budget.limit or 0) - room + reserved + memory.peak(shape)
+        extra_work = runner.costs.checkpoint * shape.checkpointed / (1 + runner.costs.head)
+        return Forecast(int(peak), shape.checkpointed, memory.blocks, extra_work)
 
-    def _sum(self, fn: Callable[..., Any], groups: list[Inputs]) -> Any:
-        sums = None
-        for inputs in groups:
-            sums = fn(*inputs) if sums is None else tree_map(add_wide, sums, fn(*inputs))
-            # Left lazy, the groups would all be in memory at once.
-            mx.async_eval(sums, self._model.state, mx.random.state)
-        return sums
+    def longest_row(self, most: int, *, at_full_speed: bool = False) -> int:
+        """The most tokens, up to ``most``, that a row may have under the memory limit."""
+        runner = self._runners.current()
+        room = self._room(runner, True) - self._reserved(runner, True, several=True)
+        return longest_row(runner.memory(True), room, most - 1, at_full_speed)
 
+    @property
+    def history(self) -> dict[str, Any]:
+        """What plans depend on, as JSON. A step that is given it draws the same dropout masks."""
+        return self._histories[True].as_json()
 
-class _Runner:
-    """What is compiled for a model, and known about it, for as long as its outline is the same."""
+    @history.setter
+    def history(self, saved: dict[str, Any]) -> None:
+        self._histories[True] = History(**saved)
 
-    def __init__(self, model: nn.Module, max_tokens: int, checkpoint: bool, outline: Any) -> None:
-        self.outline = outline
-        self.value_and_grad = Compiled(partial(_value_and_grad, model, checkpoint), model)
-        self._model = model
-        self._max_tokens = max_tokens
-        self._group_cost = GROUP_COST + _cost_of_sums(model)
-        self._independence = Independence(model)
+    def _value_and_grad(self, batches: list[Batch], max_tokens: int) -> tuple[Loss, Any]:
+        count = mx.array(sum(row.counted(0) for batch in batches for row in batch))
+        with self._planned(batches, max_tokens, True) as (runner, choice, recall):
+            groups = choice.plan.groups
+            if not groups:
+                zeros = tree_map(mx.zeros_like, self._model.trainable_parameters())
+                return (mx.array(0.0), count), zeros
+            run = runner.groups.value_and_grad if runner.is_restless else runner.compiled
+            loss, grads = total_value_and_grad(
+                self._model, choice.rows, groups, run, recall, runner.costs.has_large_gradients
+            )
+        return (loss, count), grads
 
-    def groups(self, rows: list[Row], width: int) -> list[Group]:
-        """The cheapest groups that give the results of the whole batch."""
-        limits = width, self._max_tokens, self._group_cost
-        groups = group_rows(rows, *limits)
-        if not groups or groups[0].shape == (len(rows), width):
-            return groups
-        if reason := self._independence.reason_to_run_whole:
-            self._warn(f"runs each batch whole: {reason}")
-            return [group_of(rows, list(range(len(rows))), width)]
-        if reason := self._independence.reason_not_to_trim(groups[-1].width, width):
-            self._warn(f"does not trim rows: {reason}")
-            return group_rows([row._replace(width=width) for row in rows], *limits)
-        return groups
+    def _losses(self, rows: Batch) -> mx.array:
+        with self._planned([rows], self._max_tokens, False) as (runner, choice, recall):
+            groups = choice.plan.groups
+            return all_losses(self._model, choice.rows, groups, runner.groups.losses, recall)
 
-    def _warn(self, what: str) -> None:
-        name = f"{type(self._model).__module__}.{type(self._model).__name__}"
-        warnings.warn(f"For {name}, lm_value_and_grad {what}.", RuntimeWarning, stacklevel=5)
+    @contextmanager
+    def _planned(
+        self, batches: list[Batch], max_tokens: int, with_gradient: bool
+    ) -> Iterator[tuple[Runner, Choice, Recall]]:
+        """Plans a call, keeps it within the memory limit as it runs, and counts its work."""
+        runner = self._runners.current()
+        memory = runner.memory(with_gradient)
+        try:
+            choice = self._choose(runner, batches, max_tokens, with_gradient)
+            groups = choice.plan.groups
+            recall: Recall = lambda *_: None  # noqa: E731
+            if choice.remembers:
+                self._remembered.forget_if_stale(runner.groups)
+                recall = partial(
+                    self._remembered.recall, runner.groups, choice.rows, choice.recurring
+                )
+            reserved = self._reserved(runner, with_gradient, len(list(all_groups(groups))) > 1)
+            recalled = self._remembered.positions_recalled
+            with self._budget.running(groups, memory, reserved):
+                yield runner, choice, recall
+            recalled = self._remembered.positions_recalled - recalled
+            self._count(choice.rows, groups, recalled, runner.costs, with_gradient)
+        finally:
+            runner.allowed.end_call(with_gradient)
 
+    def _choose(
+        self, runner: Runner, batches: list[Batch], max_tokens: int, with_gradient: bool
+    ) -> Choice:
+        rows = [row for batch in batches for row in batch]
+        width = max(row.width for row in rows)
+        if not width:
+            return Choice(rows, NOTHING)
+        room = self._room(runner, with_gradient)
+        alone, with_sums = (room - self._reserved(runner, with_gradient, s) for s in (False, True))
+        spare = self._budget.most_remembered if self.remember else 0
+        history = self._histories[with_gradient]
+        chooser = Chooser(runner, history, max_tokens, with_gradient, spare, alone, with_sums)
+        if alone > 0 and (choice := chooser.choose(batches)).plan.groups:
+            return choice
+        raise self._budget.too_long(width, runner.memory(with_gradient), with_sums)
 
-def _value_and_grad(model: nn.Module, checkpoint: bool, *inputs: Any) -> tuple[mx.array, Any]:
-    with checkpointing(model.layers) if checkpoint else nullcontext():
-        return nn.value_and_grad(model, weighted_loss)(model, *inputs)
+    def _room(self, runner: Runner, with_gradient: bool) -> float:
+        if self._budget.limit is not None:
+            mx.eval(self._model.state)
+        room = runner.memory(with_gradient).room_to_learn = self._budget.measure_room()
+        return room
 
+    def _reserved(self, runner: Runner, with_gradient: bool, several: bool) -> int:
+        """The bytes for a group's gradients, and for their sums if there are ``several`` groups."""
+        if not with_gradient or self._budget.limit is None:
+            return 0
+        trained = trainable_arrays(self._model)
+        gradients = sum(array.nbytes for array in trained)
+        in_float32_twice = 8 * sum(array.size for array in trained)
+        sums = gradients if runner.costs.has_large_gradients else in_float32_twice
+        return gradients + several * sums
 
-def _refuse_tracing(*arrays: Any) -> None:
-    try:
-        mx.async_eval(arrays)
-    except ValueError as error:
-        raise ValueError(
-            "The step from lm_value_and_grad cannot run inside mx.compile or another transform, as "
-            "it reads the lengths to choose its shapes. It compiles inside, so call it directly, "
-            "or compile nn.value_and_grad(model, lm_loss) instead."
-        ) from error
-
-
-def _rows(counted: mx.array) -> list[Row]:
-    last = (counted * mx.arange(1, counted.shape[1] + 1)).max(axis=1)
-    pairs: Any = mx.stack([last, counted.sum(axis=1)], axis=1).tolist()
-    return [Row(*pair) for pair in pairs]
-
-
-def _inputs(group: Group, batch: mx.array, weights: mx.array) -> Inputs:
-    rows = mx.array(group.rows)
-    tokens, weights = batch[rows, : group.width + 1], weights[rows, : group.width]
-    ids, targets = tokens[:, :-1], tokens[:, 1:]
-    if group.scored == ids.size:
-        return ids, targets, weights
-    counted_first = mx.argsort(-weights.flatten().abs()).astype(mx.int32)
-    positions = counted_first[: group.scored]
-    return ids, targets.flatten()[positions], weights.flatten()[positions], positions
-
-
-def _cost_of_sums(model: nn.Module) -> int:
-    """What it costs, in positions, to keep float32 sums for the half-precision gradients."""
-    summed = sum(4 * p.size for p in trainable_arrays(model) if p.itemsize < 4)
-    return POSITIONS_PER_MODEL * summed // sum(array.nbytes for array in arrays_in(model))
+    def _read(self, batch: mx.array, lengths: Lengths, weights: mx.array | None) -> Batch:
+        bounds = checked_bounds(batch, lengths, weights)
+        try:
+            mx.async_eval(batch, bounds, weights, self._model.state)
+        except ValueError as error:
+            raise ValueError(
+                "The step from lm_value_and_grad cannot run inside mx.compile or another "
+                "transform, as it reads the lengths to choose its shapes. It compiles inside, so "
+                "call it directly, or compile nn.value_and_grad(model, lm_loss) instead."
+            ) from error
+        return read_rows(
+            batch.tolist(), bounds.tolist(), None if weights is None else weights.tolist()
+        )

@@ -11,7 +11,7 @@ import mlx.nn as nn
 
 from ..core.recompute import recomputed
 from ..transforms.autodiff import Arrays, is_floating, with_vjp
-from ..transforms.calls import hand_back, take_over
+from ..transforms.calls import intercepting
 from ..transforms.ordering import barrier, other_gradients_first
 from ..transforms.trees import arrays_in, trainable_arrays, with_trainable_arrays
 
@@ -21,26 +21,25 @@ class _CannotRepeat(Exception):
 
 
 @contextmanager
-def checkpointing(blocks: Iterable[Any]) -> Iterator[None]:
+def checkpointing(blocks: Iterable[nn.Module]) -> Iterator[None]:
     """Inside, these blocks hold only their inputs for the backward pass, or a warning says why."""
-    distinct = {id(block): block for block in blocks if isinstance(block, nn.Module)}.values()
-    for block in distinct:
-        take_over(block, _checkpointed_call)
-        vars(block)["_never_called"] = True
-    try:
+    uncalled = {id(block): block for block in blocks}
+    total = len(uncalled)
+
+    def handler(call: Callable[..., Any], block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        uncalled.pop(id(block), None)
+        return _checkpointed_call(call, block, *args, **kwargs)
+
+    with intercepting(uncalled.values(), handler):
         yield
-    finally:
-        for block in distinct:
-            hand_back(block, _checkpointed_call)
-        uncalled = [block for block in distinct if vars(block).pop("_never_called", False)]
     if uncalled:
-        _warn(uncalled[0], f"the model never calls {len(uncalled)} of its {len(distinct)} blocks")
+        first, *_ = uncalled.values()
+        _warn(first, f"the model never calls {len(uncalled)} of its {total} blocks")
 
 
 def _checkpointed_call(
     call: Callable[..., Any], block: nn.Module, *args: Any, **kwargs: Any
 ) -> Any:
-    vars(block).pop("_never_called", None)
     try:
         given = sorted(_arrays_reached((args, kwargs)), key=is_floating, reverse=True)
         if not (given and is_floating(given[0])):

@@ -1,4 +1,4 @@
-"""Compile a function of a model for a bounded number of shapes, and notice changes to the model."""
+"""Compile a function of a model for a bounded number of shapes."""
 
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -7,33 +7,38 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..transforms.trees import arrays_in
-
-# Each compiled shape keeps its graph and some GPU buffers, and too many buffers end a run.
-MAX_SHAPES = 96
+from .shapes import MAX_SHAPES, Shape
+from .twin import HostGenerators
 
 
 class Compiled:
-    """``fn(*arrays)``, which reads ``model``. It is valid for as long as ``outline(model)`` holds.
+    """``fn(shape, *arrays)``, which reads ``model``. It is valid while ``outline(model)`` holds.
 
-    The latest ``MAX_SHAPES`` shapes stay compiled. A model that reads values runs uncompiled.
+    The latest ``MAX_SHAPES`` shapes stay compiled. A model runs uncompiled if it reads values, or
+    draws from the random numbers of Python or NumPy.
     """
 
-    def __init__(self, fn: Callable[..., Any], model: nn.Module) -> None:
-        self._fn = fn
-        self._compiles = True
-        self._compiled_for = lru_cache(MAX_SHAPES)(lambda shapes: _compile(fn, model))
+    def __init__(
+        self, fn: Callable[..., Any], model: nn.Module, generators: HostGenerators, enabled: bool
+    ) -> None:
+        self._fn, self._generators, self._enabled = fn, generators, enabled
+        self._compiled_for = lru_cache(MAX_SHAPES)(
+            lambda shape: _compile(partial(fn, shape), model)
+        )
 
-    def __call__(self, *args: Any) -> Any:
-        if self._compiles:
+    def __call__(self, shape: Shape, *args: Any) -> Any:
+        if self._enabled:
             try:
-                return self._compiled_for(tuple(array.shape for array in arrays_in(args)))(*args)
+                before = self._generators.state()
+                result = self._compiled_for(shape)(*args)
+                self._enabled = self._generators.state() == before  # one use of a draw is right
+                return result
             except BaseException as error:
                 self._compiled_for.cache_clear()  # MLX has kept the trace that failed
                 if not isinstance(error, (ValueError, RuntimeError)):
                     raise
-        result = self._fn(*args)  # an error that was not due to compiling comes again
-        self._compiles = False
+        result = self._fn(shape, *args)  # an error that was not due to compiling comes again
+        self._enabled = False
         return result
 
 

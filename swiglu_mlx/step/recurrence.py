@@ -31,6 +31,17 @@ def fused_recurrence() -> AbstractContextManager[None]:
     return replacing(gated_delta, "gated_delta_ops", _recurrence)
 
 
+def recurrence_left_out() -> AbstractContextManager[None]:
+    """Inside, a few ops stand in for the loop, whose graph would take seconds to read."""
+    gated_delta = sys.modules.get("mlx_lm.models.gated_delta")
+    return replacing(gated_delta, "gated_delta_ops", _stand_in) if gated_delta else nullcontext()
+
+
+def _stand_in(_: Recurrence, *args: Any) -> Any:
+    q, k, v, decay, beta, state, _ = args
+    return (v * (q.sum() + k.sum() + decay.sum() + beta.sum())).astype(q.dtype), state
+
+
 def _recurrence(loop: Recurrence, *args: Any) -> Any:
     *by_token, state, mask = args
     sizes = tuple((array.shape[2:], array.dtype) for array in by_token)

@@ -51,6 +51,7 @@ class Recorder(TrainingCallback):
 )
 def test_training_with_dropout_follows_stock_without_checkpointing(lora, extra, monkeypatch):
     configure(lora_parameters={"rank": 4, "scale": 2.0, "dropout": 0.3})
+    lora = [*lora, *write_data([(3 + n, 28 - n) for n in range(8)])]  # so that batches run whole
     assert main([*lora, *extra]) == 0
     plain = [flag for flag in extra if flag != "--grad-checkpoint"]
     run_stock(stock, monkeypatch, *lora[1:], *plain, "--adapter-path", "stock")

@@ -29,11 +29,11 @@ def build(model_type="llama", **changes):
     return family.Model(family.ModelArgs.from_dict(config))
 
 
-def adapted(model, dropout=0.0, **options):
+def adapted(model, dropout=0.0, blocks=None, **options):
     """``model``, frozen, with LoRA adapters that all have a gradient."""
     model.freeze()
     settings = {"rank": 4, "scale": 2.0, "dropout": dropout, **options}
-    linear_to_lora_layers(model, len(model.layers), settings)
+    linear_to_lora_layers(model, blocks or len(model.layers), settings)
     for module in model.modules():
         if "lora_b" in module:
             module.lora_b = 0.1 * mx.random.normal(module.lora_b.shape)

@@ -1,0 +1,164 @@
+"""Predict a group's memory from small measured runs, and checkpoint as little as makes it fit.
+
+This is plain Python. The measuring is handed in.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .shapes import Shape, round_up
+
+FIRST_WIDTHS = (32, 64)
+MAX_MEASURED_WIDTH = 4096
+CLOSE_ENOUGH = 1.2  # a width this near to a measured one is not worth measuring
+DOUBT = 0.3  # past what was measured, a cost is taken to grow faster by this power of the width
+MARGIN = 1.03
+
+
+class Footprint(NamedTuple):
+    """In bytes, for one row."""
+
+    held: float  # by each block, from the forward pass until its backward pass
+    working: float  # besides, at the peak
+
+
+class Curve:
+    """The footprint of one part of the model at any width, from those that were measured."""
+
+    def __init__(self, measure: Callable[[int, float], Footprint], blocks: int) -> None:
+        """``measure(width, expected_peak)`` runs this many ``blocks``."""
+        self._measure, self._blocks = measure, blocks
+        self._measured: dict[int, Footprint] = {}
+
+    def at(self, width: int) -> Footprint:
+        for first in FIRST_WIDTHS:
+            if first not in self._measured:
+                self._measured[first] = self._measure(first, 0)
+        widths = sorted(self._measured)
+        held, working = zip(*map(self._measured.get, widths), strict=True)
+        return Footprint(*(_estimate(widths, sizes, width) for sizes in (held, working)))
+
+    def learn_towards(self, wanted: int, room: float) -> bool:
+        """Measure a width nearer to ``wanted``, if that is worth it and is sure to fit."""
+        wanted = min(round_up(wanted, FIRST_WIDTHS[0]), MAX_MEASURED_WIDTH)
+        below = max((width for width in self._measured if width <= wanted), default=wanted)
+        for growth in (2, 1.5, 1.25):
+            width = min(wanted, round_up(int(growth * below), FIRST_WIDTHS[0]))
+            held, working = self.at(width)
+            peak = MARGIN * (self._blocks * held + working)
+            is_new = width > CLOSE_ENOUGH * below or below < width == MAX_MEASURED_WIDTH
+            if is_new and peak <= room:
+                self._measured[width] = self._measure(width, peak)
+                return True
+        return False
+
+
+def _estimate(widths: list[int], sizes: tuple[float, ...], width: int) -> float:
+    """The size at ``width``, erring high. Attention may make it grow with the width's square."""
+    if width <= widths[0]:
+        return sizes[0]
+    after = bisect_left(widths, width)
+    if after < len(widths):
+        (a, b), (at_a, at_b) = widths[after - 1 : after + 1], sizes[after - 1 : after + 1]
+        between = at_a + (at_b - at_a) * (width - a) / (b - a)
+        # It may grow until tiles take over, and then drop.
+        return at_b if width == b else max(between, at_a * width / a)
+    before = max(0, bisect_left(widths, widths[-1] / 1.5) - 1)
+    a, b, at_a, at_b = widths[before], widths[-1], sizes[before], sizes[-1]
+    slope, bend = max(0, at_b - at_a) / (b - a), max(0, at_b / b - at_a / a) / (b - a)
+    beyond = at_b + (width - b) * (slope + bend * (width - a))
+    if b == MAX_MEASURED_WIDTH:
+        return beyond
+    return max(beyond, at_b * width / b) * (width / b) ** DOUBT
+
+
+class Curves(NamedTuple):
+    plain: Curve
+    checkpointed: Curve  # whose MLP also works in tiles
+    head: Curve  # by the positions scored
+    state: Callable[[int], float]  # the bytes of a block's cache, after so many positions
+
+
+class Memory:
+    """What groups need, in a model with ``frozen`` blocks and then ``blocks`` that are not."""
+
+    def __init__(self, frozen: int, blocks: int, checkpoint_all: bool, curves: Curves) -> None:
+        self._frozen, self.blocks, self._curves = frozen, blocks, curves
+        self.least_checkpointed = blocks if checkpoint_all else 0
+        self.margin = MARGIN
+        self.room_to_learn = 0.0
+
+    def fit(self, shape: Shape, room: float, follower: Shape | None = None) -> Shape | None:
+        """``shape`` with the fewest blocks checkpointed that fit in ``room``, if any number does.
+
+        A start also leaves room for ``follower`` to run at full speed, if it can.
+        """
+        fastest = shape._replace(checkpointed=self.least_checkpointed)
+        if room == math.inf:
+            return fastest
+
+        def fits(choice: Shape) -> bool:
+            if follower and choice.checkpointed < self.blocks:
+                behind = follower._replace(checkpointed=self.least_checkpointed)
+                if self.held(choice) + self.peak(behind) > room:
+                    return False
+            return self.peak(choice) <= room
+
+        size, curves = shape.rows * shape.end, self._curves
+        usual = curves.checkpointed if fastest.checkpointed else curves.plain
+        while not fits(fastest) and self._learn((usual, size), (curves.head, shape.scored)):
+            pass
+        if fits(fastest):
+            return fastest
+        while self._learn((curves.checkpointed, size)):
+            pass
+        counts = range(self.least_checkpointed, self.blocks + 1)
+        return next(filter(fits, (shape._replace(checkpointed=n) for n in counts)), None)
+
+    def held(self, shape: Shape) -> float:
+        """What ``shape`` keeps between its forward pass and its backward pass."""
+        plain = (self.blocks - shape.checkpointed) * self._held(self._curves.plain, shape)
+        return self.margin * (plain + self._held_below_plain_blocks(shape))
+
+    def peak(self, shape: Shape) -> float:
+        """The backward pass meets the head, then the plain blocks, then the checkpointed ones."""
+        curves = self._curves
+        at_top = curves.head.at(shape.scored).working if shape.scored else 0
+        if shape.checkpointed < self.blocks or not self.blocks:
+            at_top = max(at_top, self._working(curves.plain, shape))
+        lower = self._held_below_plain_blocks(shape)
+        if shape.checkpointed:
+            lower += self._working(curves.checkpointed, shape)
+        return max(self.held(shape) + self.margin * at_top, self.margin * lower)
+
+    def _held_below_plain_blocks(self, shape: Shape) -> float:
+        held = shape.checkpointed and shape.checkpointed * self._held(
+            self._curves.checkpointed, shape
+        )
+        caches = 0
+        if shape.is_start:  # every block's, and blanks for the gradients
+            caches += self._frozen + 2 * self.blocks
+        if shape.offset:  # a copy for each row, and the gradient and its sum in float32
+            caches += (shape.rows + 4) * self.blocks
+        return held + (caches and caches * self._curves.state(shape.end))
+
+    def _held(self, curve: Curve, shape: Shape) -> float:
+        held = curve.at(shape.end).held
+        if shape.offset:  # a late position may need more than the average
+            held *= min(1, shape.width * _growth(curve, shape.end) / shape.end)
+        return shape.rows * held
+
+    def _working(self, curve: Curve, shape: Shape) -> float:
+        each, as_one_row = curve.at(shape.end), curve.at(shape.rows * shape.end)
+        return min(shape.rows * each.working, as_one_row.working)
+
+    def _learn(self, *wanted: tuple[Curve, int]) -> bool:
+        return any([curve.learn_towards(width, self.room_to_learn) for curve, width in wanted])  # noqa: C419
+
+
+def _growth(curve: Curve, width: int) -> float:
+    """1 if what is held grows with the width, and 2 if it grows with its square."""
+    whole, half = curve.at(width).held, curve.at(width // 2).held
+    return min(2, max(1, math.log2((whole + 1) / (half + 1))))
