@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from mlx_lm import lora as stock
 
-from .stock import refuse
+from .stock import one_line_errors, refuse
 
 _DESCRIPTION = (
     "Fine-tune a language model as mlx_lm.lora does, in less memory. It takes the same flags, "
@@ -93,7 +93,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _read_config(path: str) -> dict[str, Any]:
-    config = yaml.load(Path(path).read_bytes(), stock.yaml_loader) or {}
+    with one_line_errors(f"read {path}"):
+        config = yaml.load(Path(path).read_bytes(), stock.yaml_loader) or {}
     _check_keys(config, DECISIVE + _OTHERS, path)
     for section, known in _SECTIONS.items():
         given = config.get(section) or {}
@@ -116,6 +117,9 @@ def _check(options: argparse.Namespace) -> None:
     for name, least in _LEAST.items():
         if not isinstance(value := getattr(options, name), int) or value < least:
             refuse(f"expected {name} to be a whole number of at least {least}, received {value!r}")
+    for name, value in (options.lora_parameters or {}).items():
+        if name != "keys" and not isinstance(value, int | float):
+            refuse(f"expected lora_parameters' {name} to be a number, received {value!r}")
     if not options.train and (options.resume or not options.test):
         refuse("expected --train, or --test without --resume")
 

@@ -13,6 +13,8 @@ import numpy as np
 
 from .turns import Message, Render, Span, check_all_shown, find_turns, last_message, with_each_call
 
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+
 
 class Text(NamedTuple):
     text: str
@@ -79,6 +81,10 @@ def _message(given: Any) -> Message:
 
 def _chat(messages: list[Message], tools: Any, tokenizer: Any, options: Any) -> Text:
     roles = [message["role"] for message in messages]
+    for role in set(roles).difference(_ROLES):
+        # Some templates have roles of their own, but only these say whose turn it is.
+        if options.assistant_only or role.strip(" .").lower() in _ROLES:
+            raise ValueError(f"expected one of the roles {', '.join(_ROLES)}, received {role!r}")
     if not roles or (options.assistant_only and "assistant" not in roles):
         raise ValueError("no message has the role 'assistant'")
     render = partial(tokenizer.apply_chat_template, tools=_decoded(tools), tokenize=False)

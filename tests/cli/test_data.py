@@ -106,6 +106,12 @@ def test_a_turn_counts_as_the_template_rewrites_it(counted):
     assert counted(chat[:3], "--mask-prompt", chat_template=text) == ["<user>Hi<end>"]
 
 
+def test_a_mistyped_role_is_refused_but_a_role_of_its_own_is_not(counted):
+    assert counted([say("Ann", "Hi"), CHAT[2]], "--mask-prompt") == ["Yes<end>"]
+    with pytest.raises(SystemExit, match="received 'User '"):
+        counted([say("User ", "Hi"), CHAT[2]], "--mask-prompt")
+
+
 def test_a_turn_of_weight_0_does_not_count(counted):
     chat = [say("user", "Hi"), say("assistant", "No", weight=0), *CHAT[1:3]]
     assert counted(chat, "--assistant-only") == ["Yes<end>"]
@@ -168,6 +174,7 @@ def test_a_file_saved_on_windows_gives_the_same_rows(rows_of):
         (b'{"prompt": "a", "completion": null}', "text as the assistant's 'content'"),
         (b'{"messages": [{"from": "human"}]}', "have a 'role'"),
         (b'{"messages": [{"role": "user", "content": "a"}]}', "no message has the role"),
+        (b'{"messages": [{"role": "gpt", "content": "a"}]}', "one of the roles .* received 'gpt'"),
         (json.dumps({"messages": [call("{a")]}).encode(), "JSONDecodeError"),
     ],
 )

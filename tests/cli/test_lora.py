@@ -191,6 +191,8 @@ def test_a_bad_flag_gets_one_line(lora, flags, expected, monkeypatch):
         ("lora_parameters: {alpha: 8}", r"lora_parameters .* unknown keys \['alpha'\]"),
         ("lora_parameters: {keys: [mlp.up_proj, q_proj]}", r"\['q_proj'\] match no module"),
         ("hf_dataset: [{path: a, split: b}]", r"hf_dataset .* unknown keys \['split'\]"),
+        ("lora_parameters: {scale: '2'}", "scale to be a number, received '2'"),
+        ("\tseed: 1", "read base.yaml .* line 3"),
         ("hf_dataset: {path: a}", "--data would be ignored"),
         ("lr_schedule: {name: step_decay}", "--learning-rate would be ignored"),
         ("optimizer_config: {sgd: {betas: 1}}", "build the optimizer 'sgd' .*betas"),
