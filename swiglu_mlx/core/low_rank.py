@@ -24,19 +24,31 @@ def adapter_factors(
     return a.astype(dtype), b.astype(dtype), scale
 
 
+def to_low_rank(x: mx.array, a: mx.array, experts: mx.array | None) -> mx.array:
+    """``x @ a.T``"""
+    if _suits_float16(x, a, experts):
+        return _sum_of_halves(x @ _rounded_twice(a, 1 / 2, mx.float16).T, axis=-1)
+    return matmul(x.astype(a.dtype), a.swapaxes(-1, -2), experts)
+
+
 def add_update(
     base: mx.array, low: mx.array, b: mx.array, scale: float, experts: mx.array | None
 ) -> mx.array:
     """``base + scale * low @ b``"""
-    if (base.dtype, b.dtype) == (mx.float16, mx.float32) and experts is None and _doubling_pays(b):
+    if _suits_float16(base, b, experts):
         return _add_in_float16(base, low, b, scale)
     if scale != 1:
         b = scale * b  # far smaller than the update
     return matmul(low, b, experts, plus=base)
 
 
-def _doubling_pays(b: mx.array) -> bool:
-    return b.shape[-2] <= device.traits().max_rank_to_double
+def _suits_float16(x: mx.array, factor: mx.array, experts: mx.array | None) -> bool:
+    is_mixed = (x.dtype, factor.dtype) == (mx.float16, mx.float32)
+    return is_mixed and experts is None and _doubling_pays(factor)
+
+
+def _doubling_pays(factor: mx.array) -> bool:
+    return factor.shape[-2] <= device.traits().max_rank_to_double
 
 
 def _rounded_twice(array: mx.array, scale: float, dtype: mx.Dtype, axis: int = -2) -> mx.array:
@@ -67,8 +79,8 @@ def _doubled(a: mx.array, b: mx.array, scale: float) -> tuple[mx.array, mx.array
     return with_vjp(forward, backward, a, b)
 
 
-def _sum_of_halves(doubled: mx.array) -> mx.array:
-    first, second = mx.split(doubled, 2, axis=-2)
+def _sum_of_halves(doubled: mx.array, axis: int = -2) -> mx.array:
+    first, second = mx.split(doubled, 2, axis=axis)
     return first.astype(mx.float32) + second
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 
 import mlx.core as mx
 
-from .low_rank import add_update
+from .low_rank import add_update, to_low_rank
 from .matmul import (
     bias_grad,
     bias_rows,
@@ -117,7 +117,7 @@ class LoRA(NamedTuple):
     key: mx.array | None
 
     def forward(self, x: mx.array) -> Products:
-        return self.base.forward(x), self.a.forward(self._dropped(x))
+        return self.base.forward(x), to_low_rank(self._dropped(x), self.a.weight, self.a.experts)
 
     def input_grad(self, d_products: Products) -> mx.array:
         d_base, d_low = d_products
