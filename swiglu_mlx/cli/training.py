@@ -175,7 +175,7 @@ class Trainer:
             "iteration": self.iteration,
             "tokens": self.tokens,
             "random": _from_each_rank(current_key().tolist()),
-            "step": _from_each_rank(None),
+            "step": _from_each_rank(self.step.history),
         }
         return Snapshot(self.updater.state(), progress)
 
@@ -186,6 +186,7 @@ class Trainer:
         self.updater.restore(arrays)
         self.iteration, self.tokens = progress["iteration"], progress["tokens"]
         overwrite_generator_state(mx.array(progress["random"][self.rank], mx.uint32))
+        self.step.history = progress["step"][self.rank]
         rprint(f"Resuming after iteration {self.iteration}")
 
 

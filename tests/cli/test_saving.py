@@ -88,6 +88,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(stateful, signals, saved, mon
     assert_close(trained("adapters"), trained("unbroken"), 0)
 
 
+@pytest.mark.filterwarnings("ignore:.*a trial raised")
 def test_an_error_in_the_step_saves_the_last_update(stateful, monkeypatch):
     def run_out_of_memory(*_, **__):
         raise RuntimeError("out of memory")
