@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from .allowed import Refusals
@@ -76,8 +77,9 @@ class Chooser:
         if not self.with_gradient:
             return wanted
         shapes, plan = self.history.shapes, wanted
-        if any(map(shapes.price, _shapes(wanted))):
-            priced = replace(planner, known=list(shapes.known), price=shapes.price)
+        price = partial(shapes.price, planner.costs.trace)
+        if any(map(price, _shapes(wanted))):
+            priced = replace(planner, known=list(shapes.known), price=price)
             plan = self._cheapest(priced, batches, spare)
         waste = sum(map(planner.work, _shapes(plan))) - sum(map(planner.work, _shapes(wanted)))
         shapes.record(_shapes(plan), _shapes(wanted), waste)

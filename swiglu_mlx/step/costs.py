@@ -24,7 +24,7 @@ def costs_of(model: nn.Module, checkpoint: bool) -> Costs:
     blocks = blocks_of(model)
     head = max(_embeddings(model), key=_size, default=None)  # which is the size of the head
     if not blocks or head is None:
-        return Costs(group=64, head=0.1, frozen=0, checkpoint=0)
+        return Costs(group=64, trace=400, head=0.1, frozen=0, checkpoint=0)
 
     sizes = [sum(map(_size, block.modules())) for block in blocks]
     frozen = sum(sizes[: untrained_blocks(model)])
@@ -39,6 +39,7 @@ def costs_of(model: nn.Module, checkpoint: bool) -> Costs:
     return Costs(
         # In a small model, launching the kernels takes longer than reading the weights.
         group=min(64, 16 + 2e9 / block + 32 * trained),
+        trace=min(400, max(25, 5e9 / block)),
         head=(2 + trained) * _size(head) / work,
         frozen=frozen / work,
         checkpoint=CHECKPOINT_WORK * block / work,

@@ -22,6 +22,7 @@ Rows = tuple[int, ...]  # indices into the rows being planned
 
 class Costs(NamedTuple):
     group: float  # running one more group, as every weight is read again
+    trace: float  # the usual price of tracing one more shape
     head: float  # scoring one position
     frozen: float  # the part of a position's work that is in the frozen blocks
     checkpoint: float  # running one block again, for one position

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 MIN_WIDTH = 16
 MAX_SHAPES = 96  # each keeps its graph and some GPU buffers, and too many buffers end a run
-TRACE_PRICE = 12  # in positions, for each shape that is already known
+USUAL_SHAPES = 20  # with this many known, another has its usual price
 
 
 class Shape(NamedTuple):
@@ -33,7 +33,7 @@ def grid_step(width: int) -> int:
 
 def start_width(most: int) -> int:
     """A start cannot be padded, so it is rounded down."""
-    return most - most % grid_step(most)
+    return most - most % (4 if most < 64 else grid_step(most))
 
 
 def round_up(number: int, step: int) -> int:
@@ -43,7 +43,7 @@ def round_up(number: int, step: int) -> int:
 class KnownShapes:
     """The shapes that have been traced, and what a plan must pay for another.
 
-    The price rises with their number, so they settle. When a plan makes do with a known shape, what
+    The price rises steeply with their number, so they settle. When a plan makes do with a known shape, what
     that wastes is credited to the shape that it wanted. So one that is wanted often gets its trace.
     """
 
@@ -51,10 +51,10 @@ class KnownShapes:
         self.known = dict.fromkeys(Shape(*shape) for shape in known)  # the latest used comes last
         self._credits = {Shape(*shape): credit for shape, credit in credits}
 
-    def price(self, shape: Shape) -> float:
+    def price(self, usual: float, shape: Shape) -> float:
         if shape in self.known:
             return 0
-        return max(0, TRACE_PRICE * len(self.known) - self._credits.get(shape, 0))
+        return max(0, usual * (len(self.known) / USUAL_SHAPES) ** 3 - self._credits.get(shape, 0))
 
     def record(self, used: list[Shape], wanted: list[Shape], waste: float) -> None:
         for shape in used:
