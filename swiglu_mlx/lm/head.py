@@ -6,6 +6,8 @@ trunk hands back given hidden states. So tied embeddings, multipliers and soft c
 
 from collections.abc import Callable
 from copy import copy
+from functools import reduce
+from operator import getitem
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -18,7 +20,7 @@ from ..proof.per_token import NotPerToken, check_for_changes, prove_per_token
 from ..transforms.calls import intercepting, original_copy, take_over
 from ..transforms.trees import arrays_in, outline, snapshot, with_arrays
 from .patch_calls import call_matrix
-from .trunk import block_lists, blocks_of, find_trunk
+from .trunk import block_lists, blocks_of, find_trunk, trunk_path
 
 # Given a copy of a module, token ids and hidden states, returns a module and its arguments.
 Prepare = Callable[[Any, mx.array, mx.array], tuple[nn.Module, tuple]]
@@ -104,11 +106,15 @@ class _Method(nn.Module):
 
 def without_blocks(model: nn.Module) -> nn.Module:
     """A copy of ``model`` with None for each block, which is quick to copy again for each tile."""
-    skeleton = snapshot(model)
-    if (trunk := find_trunk(skeleton)) is not None:
-        for name in block_lists(trunk, blocks_of(skeleton)):
-            trunk[name] = [None] * len(trunk[name])
-    return skeleton
+    trunk = find_trunk(model)
+    if trunk is None:
+        return model
+    lists = {name: trunk[name] for name in block_lists(trunk, blocks_of(model))}
+    try:  # they are taken out first, as copying them would take most of the time
+        dict.update(trunk, {name: [None] * len(blocks) for name, blocks in lists.items()})
+        return snapshot(model)
+    finally:
+        dict.update(trunk, lists)
 
 
 def find_head(model: nn.Module, before: nn.Module, hidden: mx.array, tile: int) -> Head:
@@ -119,9 +125,7 @@ def find_head(model: nn.Module, before: nn.Module, hidden: mx.array, tile: int) 
     skeleton = without_blocks(model)
     same_arrays = are_the_same(arrays_in(before), arrays_in(skeleton))
     unchanged = same_arrays and outline(before) == outline(skeleton)
-    trunk = find_trunk(model)
-    path = next(path for path, module in model.named_modules() if module is trunk)
-    after_trunk = _AfterTrunk(skeleton, path)
+    after_trunk = _AfterTrunk(skeleton, trunk_path(model))
     head = _prove_head(after_trunk, lambda twin, ids, rows: (twin, (ids, rows)), hidden, tile)
     if not arrays_in(head.params):
         raise NotPerToken("it is inside the module that runs the blocks")
@@ -133,11 +137,11 @@ def find_head(model: nn.Module, before: nn.Module, hidden: mx.array, tile: int) 
 class _AfterTrunk(nn.Module):
     """A model whose trunk hands back given hidden states."""
 
-    def __init__(self, model: nn.Module, trunk_path: str) -> None:
+    def __init__(self, model: nn.Module, path: tuple[str, ...]) -> None:
         super().__init__()
-        self.model, self.trunk_path = model, trunk_path
+        self.model, self.path = model, path
 
     def __call__(self, ids: mx.array, hidden: mx.array) -> mx.array:
-        trunk = dict(self.model.named_modules())[self.trunk_path]
+        trunk = reduce(getitem, self.path, self.model)
         with intercepting([trunk], lambda *_, **__: copy(hidden)):
             return self.model(ids)

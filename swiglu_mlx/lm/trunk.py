@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from copy import copy
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import mlx.core as mx
@@ -16,9 +18,21 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
 
 def find_trunk(model: nn.Module) -> Any:
     """The submodule that owns the list of blocks, if there is one."""
+    path = trunk_path(model)
+    return reduce(getitem, path, model) if path else None
+
+
+def trunk_path(model: nn.Module) -> tuple[str, ...]:
+    """The attributes that lead to the trunk. It is near the top, so the search goes by levels."""
     blocks = blocks_of(model)
-    owners = (module for module in model.modules() if block_lists(module, blocks))
-    return next((owner for owner in owners if owner is not model and callable(owner)), None)
+    waiting: list[tuple[tuple[str, ...], nn.Module]] = [((), model)]
+    for path, module in waiting:
+        if path and callable(module) and block_lists(module, blocks):
+            return path
+        waiting += [
+            ((*path, n), child) for n, child in module.items() if isinstance(child, nn.Module)
+        ]
+    return ()
 
 
 def block_lists(module: nn.Module, blocks: list[nn.Module]) -> list[str]:

@@ -1,6 +1,6 @@
 """A training step that computes only what its results depend on, and each such thing once.
 
-A call reads its rows (rows.py), chooses a plan for them (choose.py), and runs it (run.py).
+A call reads its rows, chooses a plan for them (choose.py), and runs it (running/plans.py).
 docs/design.md has a map of this folder.
 """
 
@@ -17,16 +17,15 @@ from mlx.utils import tree_map
 from ..lm.loss import Lengths, checked_bounds
 from ..lm.trunk import blocks_of
 from ..settings import positive_integer
-from ..transforms.trees import trainable_arrays
-from .budget import Budget, longest_row, one_row
+from .budget import Budget, Forecast
 from .choose import Batch, Choice, Chooser
-from .history import History
-from .plan import NOTHING, all_groups
-from .remembered import Remembered
-from .rows import read_rows
-from .run import Recall, all_losses, total_value_and_grad
+from .planning.history import History
+from .planning.planner import NOTHING
+from .planning.rows import read_rows
 from .runner import Runner, Runners
-from .tally import Forecast, Tally
+from .running.plans import Run
+from .running.remembered import Remembered
+from .tally import Tally
 
 Loss = tuple[mx.array, mx.array]  # the mean cross-entropy, and how many tokens it covers
 
@@ -77,7 +76,7 @@ class Step(Tally):
         super().__init__()
         self._model, self._max_tokens = model, max_tokens
         self._remembered = Remembered()
-        self._budget = Budget(memory_limit, self._remembered)
+        self._budget = Budget(model, memory_limit or math.inf, self._remembered)
         make_room = self._budget.make_room if memory_limit else None
         self._runners = Runners(model, partial(Runner, model, checkpoint, make_room))
         # Calls with no gradient have their own, so that validating changes no training plan.
@@ -117,21 +116,13 @@ class Step(Tally):
 
     def forecast(self, tokens: int) -> Forecast | None:
         """What one row of so many ``tokens`` would take under the memory limit, if it would fit."""
-        runner = self._runners.current()
-        room, reserved = self._room(runner, True), self._reserved(runner, True, several=True)
-        memory = runner.memory(True)
-        shape = memory.fit(one_row(tokens - 1), room - reserved) if room > reserved else None
-        if shape is None:
-            return None
-        peak = (self._budget.limit or 0) - room + reserved + memory.peak(shape)
-        extra_work = runner.costs.checkpoint * shape.checkpointed / (1 + runner.costs.head)
-        return Forecast(int(peak), shape.checkpointed, memory.blocks, extra_work)
+        if self._budget.limit == math.inf:
+            raise ValueError("A forecast needs a memory_limit.")
+        return self._budget.forecast(self._runners.current(), tokens)
 
     def longest_row(self, most: int, *, at_full_speed: bool = False) -> int:
         """The most tokens, up to ``most``, that a row may have under the memory limit."""
-        runner = self._runners.current()
-        room = self._room(runner, True) - self._reserved(runner, True, several=True)
-        return longest_row(runner.memory(True), room, most - 1, at_full_speed)
+        return self._budget.longest_row(self._runners.current(), most, at_full_speed)
 
     @property
     def history(self) -> dict[str, Any]:
@@ -144,78 +135,43 @@ class Step(Tally):
 
     def _value_and_grad(self, batches: list[Batch], max_tokens: int) -> tuple[Loss, Any]:
         count = mx.array(sum(row.counted(0) for batch in batches for row in batch))
-        with self._planned(batches, max_tokens, True) as (runner, choice, recall):
-            groups = choice.plan.groups
-            if not groups:
+        with self._planned(batches, max_tokens, True) as (runner, run):
+            if not run.groups:
                 zeros = tree_map(mx.zeros_like, self._model.trainable_parameters())
                 return (mx.array(0.0), count), zeros
-            run = runner.groups.value_and_grad if runner.is_restless else runner.compiled
-            loss, grads = total_value_and_grad(
-                self._model, choice.rows, groups, run, recall, runner.costs.has_large_gradients
-            )
+            run_group = runner.groups.value_and_grad if runner.is_restless else runner.compiled
+            loss, grads = run.value_and_grad(run_group, runner.costs.has_large_gradients)
         return (loss, count), grads
 
     def _losses(self, rows: Batch) -> mx.array:
-        with self._planned([rows], self._max_tokens, False) as (runner, choice, recall):
-            groups = choice.plan.groups
-            return all_losses(self._model, choice.rows, groups, runner.groups.losses, recall)
+        with self._planned([rows], self._max_tokens, False) as (runner, run):
+            return run.losses(runner.groups.losses)
 
     @contextmanager
     def _planned(
         self, batches: list[Batch], max_tokens: int, with_gradient: bool
-    ) -> Iterator[tuple[Runner, Choice, Recall]]:
+    ) -> Iterator[tuple[Runner, Run]]:
         """Plans a call, keeps it within the memory limit as it runs, and counts its work."""
-        runner = self._runners.current()
-        memory = runner.memory(with_gradient)
+        runner, rows = self._runners.current(), [row for batch in batches for row in batch]
+        room = self._budget.room(runner, with_gradient, self.remember)
+        choice, longest = Choice(rows, NOTHING), max(row.width for row in rows)
         try:
-            choice = self._choose(runner, batches, max_tokens, with_gradient)
-            groups = choice.plan.groups
-            recall: Recall = lambda *_: None  # noqa: E731
-            if choice.remembers:
-                self._remembered.forget_if_stale(runner.groups)
-                recall = partial(
-                    self._remembered.recall, runner.groups, choice.rows, choice.recurring
-                )
-            reserved = self._reserved(runner, with_gradient, len(list(all_groups(groups))) > 1)
-            recalled = self._remembered.positions_recalled
-            with self._budget.running(groups, memory, reserved):
-                yield runner, choice, recall
-            recalled = self._remembered.positions_recalled - recalled
-            self._count(choice.rows, groups, recalled, runner.costs, with_gradient)
+            if longest and room.alone > 0:
+                history = self._histories[with_gradient]
+                choice = Chooser(batches, runner, history, room, max_tokens, with_gradient).choose()
         finally:
             runner.allowed.end_call(with_gradient)
+        if longest and not choice.plan.groups:
+            raise self._budget.too_long(runner, longest + 1, with_gradient)
 
-    def _choose(
-        self, runner: Runner, batches: list[Batch], max_tokens: int, with_gradient: bool
-    ) -> Choice:
-        rows = [row for batch in batches for row in batch]
-        width = max(row.width for row in rows)
-        if not width:
-            return Choice(rows, NOTHING)
-        room = self._room(runner, with_gradient)
-        alone, with_sums = (room - self._reserved(runner, with_gradient, s) for s in (False, True))
-        spare = self._budget.most_remembered if self.remember else 0
-        history = self._histories[with_gradient]
-        chooser = Chooser(runner, history, max_tokens, with_gradient, spare, alone, with_sums)
-        if alone > 0 and (choice := chooser.choose(batches)).plan.groups:
-            return choice
-        raise self._budget.too_long(width, runner.memory(with_gradient), with_sums)
-
-    def _room(self, runner: Runner, with_gradient: bool) -> float:
-        if self._budget.limit is not None:
-            mx.eval(self._model.state)
-        room = runner.memory(with_gradient).room_to_learn = self._budget.measure_room()
-        return room
-
-    def _reserved(self, runner: Runner, with_gradient: bool, several: bool) -> int:
-        """The bytes for a group's gradients, and for their sums if there are ``several`` groups."""
-        if not with_gradient or self._budget.limit is None:
-            return 0
-        trained = trainable_arrays(self._model)
-        gradients = sum(array.nbytes for array in trained)
-        in_float32_twice = 8 * sum(array.size for array in trained)
-        sums = gradients if runner.costs.has_large_gradients else in_float32_twice
-        return gradients + several * sums
+        recall, recalled = None, self._remembered.positions_recalled
+        if choice.remembers:
+            self._remembered.forget_if_stale(runner.groups)
+            recall = partial(self._remembered.recall, runner.groups, choice.rows, choice.recurring)
+        with self._budget.running(choice.plan, runner.memory(with_gradient), room):
+            yield runner, Run(self._model, choice.rows, choice.plan.groups, recall)
+        recalled = self._remembered.positions_recalled - recalled
+        self._count(rows, choice.plan.groups, recalled, runner.costs, with_gradient)
 
     def _read(self, batch: mx.array, lengths: Lengths, weights: mx.array | None) -> Batch:
         bounds = checked_bounds(batch, lengths, weights)

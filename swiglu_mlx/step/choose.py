@@ -1,16 +1,14 @@
 """Choose the plan for one call: the cheapest that the model allows, and that fits."""
 
-import math
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from .allowed import Refusals
-from .history import History
-from .plan import NOTHING, Group, Plan, Planner, all_groups
-from .rows import Row
+from .budget import Room
+from .planning.history import History
+from .planning.planner import NOTHING, Plan, Planner
+from .planning.rows import Row
 from .runner import Runner
 
 Batch = list[Row]
@@ -18,132 +16,121 @@ Batch = list[Row]
 
 class Choice(NamedTuple):
     rows: list[Row]
-    plan: Plan
+    plan: Plan  # with no groups if nothing fits
     remembers: bool = False
     recurring: tuple[int, ...] = ()
 
 
 @dataclass
 class Chooser:
+    batches: list[Batch]
     runner: Runner
     history: History
+    room: Room
     max_tokens: int
     with_gradient: bool
-    room_to_remember: float  # in bytes, or 0 if nothing is to be remembered
-    room: float  # in bytes, for one group and its gradients
-    room_with_sums: float  # what is left of it if the gradients of several groups are added up
 
-    def choose(self, batches: list[Batch]) -> Choice:
-        rows = [row for batch in batches for row in batch]
-        counted = [row for row in rows if row.width]
-        width = max(len(row.weights) for row in rows)
+    def choose(self) -> Choice:
         if self.runner.is_restless:
             self._warn("does not compile or trim rows", "it changes between most calls")
-            return self._untrimmed(batches, may_split=None)
+            return self._untrimmed()
 
-        allowed = self.runner.allowed
-        remembers = self.room_to_remember > 0 and allowed.frozen_blocks > 0
+        # A draft, in unlimited memory, shows what there is to ask the model.
+        allowed, rows = self.runner.allowed, [row for batch in self.batches for row in batch]
+        counted, width = [row for row in rows if row.width], max(len(row.weights) for row in rows)
+        remembers = self.room.to_remember > 0 and allowed.frozen_blocks > 0
         recurring = self.history.recurring_start(counted) if remembers else ()
-        planner = self._planner(rows, max(width, self.history.widest), True, recurring)
-        draft = self._cheapest(planner, len(batches), spare=-math.inf)  # in unlimited memory
-        if _is_whole(draft, rows) and not remembers and self.room == math.inf:
-            return Choice(rows, self._settled(replace(planner, widest=width), len(batches)))
+        widest = max(width, self.history.widest)
+        planner = replace(self._planner(rows, widest), may_share=True, recurring=recurring)
+        draft = self._cheapest(planner, Room())
+        if self.room == Room() and self._is_as_given(draft) and not self._is_priced(draft):
+            return Choice(rows, self._settled(planner, self.room))
 
-        refusals = allowed.refusals(planner.widest)
-        if any(refusals) and width < planner.widest:
-            planner, refusals = replace(planner, widest=width), allowed.refusals(width)
-        if any(refusals):
-            return self._refused(batches, refusals)
-        has_start = any(group.followers for group in draft.groups)
-        reason = has_start and allowed.reason_not_to_share(planner.widest, self.with_gradient)
-        if reason:
+        if any(allowed.refusals(widest)):
+            planner = replace(planner, widest=width)
+        not_split, not_trimmed = allowed.refusals(planner.widest)
+        if not_split or not_trimmed:
+            what = "runs each batch whole" if not_split else "does not trim rows"
+            self._warn(what, not_split or not_trimmed)
+            return self._untrimmed()
+        may_share = any(group.followers for group in draft.groups)
+        if may_share and (
+            reason := allowed.reason_not_to_share(planner.widest, self.with_gradient)
+        ):
             self._warn("runs a shared start once for each row", reason)
-        planner = replace(planner, may_share=has_start and not reason)
-        plan = self._settled(planner, len(batches), self.room_to_remember if remembers else 0)
+            may_share = False
+
+        room = self.room if remembers else self.room._replace(to_remember=0)
+        plan = self._settled(replace(planner, may_share=may_share), room)
         if plan.groups:
-            self.history.widest = max(self.history.widest, width)
-            self.history.record(counted)
+            self.history.record(counted, width)
         return Choice(rows, plan, remembers, recurring)
 
-    def _settled(self, planner: Planner, batches: int, spare: float = 0) -> Plan:
-        """The cheapest plan once a trace has its price. Only a gradient is compiled.
-
-        It leaves ``spare`` bytes unused, unless it would then have to checkpoint or fail.
-        """
-        wanted = self._cheapest(planner, batches, spare)
-        is_slowed = any(s.checkpointed > planner.memory.least_checkpointed for s in _shapes(wanted))
-        if spare and (is_slowed or not wanted.groups):
-            return self._settled(planner, batches)
-        if not self.with_gradient:
-            return wanted
-        shapes, plan = self.history.shapes, wanted
-        price = partial(shapes.price, planner.costs.trace)
-        if any(map(price, _shapes(wanted))):
-            priced = replace(planner, known=list(shapes.known), price=price)
-            plan = self._cheapest(priced, batches, spare)
-        waste = sum(map(planner.work, _shapes(plan))) - sum(map(planner.work, _shapes(wanted)))
-        shapes.record(_shapes(plan), _shapes(wanted), waste)
+    def _settled(self, planner: Planner, room: Room) -> Plan:
+        """The cheapest plan once a trace has its price."""
+        plan = wanted = self._cheapest(planner, room)
+        is_slowed = any(s.checkpointed > planner.memory.least_checkpointed for s in wanted.shapes)
+        if room.to_remember and (is_slowed or not wanted.groups):
+            return self._settled(planner, room._replace(to_remember=0))
+        known = self.history.shapes
+        if self._is_priced(wanted):
+            price = partial(known.price, planner.costs.trace)
+            plan = self._cheapest(replace(planner, known=list(known.known), price=price), room)
+        waste = sum(map(planner.work, plan.shapes)) - sum(map(planner.work, wanted.shapes))
+        known.record(plan.shapes, wanted.shapes, waste)
         return plan
 
-    def _cheapest(self, planner: Planner, batches: int, spare: float) -> Plan:
-        room, room_with_sums = self.room - spare, self.room_with_sums - spare
-        counted = tuple(i for i, row in enumerate(planner.rows) if row.counted(0))
-        positions = len(counted) * max(planner.rows[i].width for i in counted)
-        # A second group needs sums of the gradients, which in full tuning few batches repay.
-        sums = planner.costs.sums if self.with_gradient and batches == 1 else 0
-        if positions > sums + min(sums, self.max_tokens):
-            plan = planner.cheapest(counted, room_with_sums)
-            return plan if plan.groups or batches > 1 else planner.together(counted, room)
-        plan = planner.together(counted, room)
-        return plan if plan.groups else planner.cheapest(counted, room_with_sums)
+    def _is_priced(self, plan: Plan) -> bool:
+        """Only a gradient is compiled."""
+        prices = (self.history.shapes.price(self.runner.costs.trace, s) for s in plan.shapes)
+        return self.with_gradient and any(prices)
 
-    def _refused(self, batches: list[Batch], refusals: Refusals) -> Choice:
-        if refusals.split:
-            self._warn("runs each batch whole", refusals.split)
-        else:
-            self._warn("does not trim rows", refusals.trim)
-        return self._untrimmed(batches, may_split=not refusals.split)
+    def _cheapest(self, planner: Planner, room: Room) -> Plan:
+        counted = tuple(i for i, row in enumerate(planner.rows) if row.width)
+        plan = planner.cheapest(counted, room.with_sums - room.to_remember)
+        if len(self.batches) > 1 or (plan.groups and self._repays_its_sums(plan)):
+            return plan
+        as_one_group = planner.together(counted, room.alone - room.to_remember)
+        return as_one_group if as_one_group.groups else plan
 
-    def _untrimmed(self, batches: list[Batch], may_split: bool | None) -> Choice:
-        """Each batch at its own width. ``may_split=None`` finds out, but only for a large batch."""
-        rows = [Row(row.ids, row.weights, trim=False) for batch in batches for row in batch]
-        plan, first = NOTHING, 0
-        room = self.room if len(batches) == 1 else self.room_with_sums
-        for batch in batches:
-            own, width = tuple(range(first, first + len(batch))), len(batch[0].weights)
-            first += len(batch)
-            if not any(row.width for row in batch):
-                continue
-            planner = self._planner(rows, width)
-            part = planner.together(own, room)
-            is_large = not part.groups or len(batch) * width > self.max_tokens
-            if may_split is None and is_large:
-                may_split = not self.runner.allowed.refusals(width).split
-            if may_split:
-                counted = tuple(i for i in own if rows[i].counted(0))
-                part = planner.cheapest(counted, self.room_with_sums)
-            if not part.groups:
-                return Choice(rows, part)
-            plan += part
+    def _repays_its_sums(self, plan: Plan) -> bool:
+        """In full tuning, a sum of the groups' gradients may take more memory than groups save."""
+        [batch], costs = self.batches, self.runner.costs
+        if not (self.with_gradient and costs.has_large_gradients):
+            return True
+        in_starts = sum(shape.positions for shape in plan.shapes if shape.is_start)
+        at_once = in_starts + max(shape.positions for shape in plan.shapes if not shape.is_start)
+        return at_once + costs.sums <= len(batch) * len(batch[0].weights)
+
+    def _untrimmed(self) -> Choice:
+        """Each batch keeps its width. It is split only if it is too large, and the model allows."""
+        rows = [Row(row.ids, row.weights, trim=False) for batch in self.batches for row in batch]
+        room = self.room.alone if len(self.batches) == 1 else self.room.with_sums
+        plan, end = NOTHING, 0
+        for batch in self.batches:
+            own, width = tuple(range(end, end + len(batch))), len(batch[0].weights)
+            end += len(batch)
+            if counted := tuple(i for i in own if rows[i].counted(0)):
+                planner = self._planner(rows, width)
+                part = planner.together(own, room)
+                is_too_large = not part.groups or len(batch) * width > self.max_tokens
+                if is_too_large and not self.runner.allowed.refusals(width).split:
+                    part = planner.cheapest(counted, self.room.with_sums)
+                if not part.groups:
+                    return Choice(rows, part)
+                plan += part
         return Choice(rows, plan)
 
-    def _planner(
-        self, rows: list[Row], widest: int, may_share: bool = False, recurring: tuple = ()
-    ) -> Planner:
-        costs, memory = self.runner.costs, self.runner.memory(self.with_gradient)
-        return Planner(rows, costs, memory, self.max_tokens, widest, may_share, recurring)
+    def _is_as_given(self, plan: Plan) -> bool:
+        """Then no trial is needed."""
+        given = [(len(batch), len(batch[0].weights)) for batch in self.batches]
+        return len(given) == 1 and [(shape.rows, shape.width) for shape in plan.shapes] == given
+
+    def _planner(self, rows: list[Row], widest: int) -> Planner:
+        memory = self.runner.memory(self.with_gradient)
+        return Planner(rows, self.runner.costs, memory, self.max_tokens, widest)
 
     def _warn(self, what: str, reason: str | None) -> None:
         kind = type(self.runner.groups.model)
         message = f"For {kind.__module__}.{kind.__name__}, lm_value_and_grad {what}: {reason}."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
-def _shapes(plan: Plan) -> list:
-    return [group.shape for group in all_groups(plan.groups)]
-
-
-def _is_whole(plan: Plan, rows: Sequence[Row]) -> bool:
-    group: Group = plan.groups[0]
-    widths = {len(row.weights) for row in rows}
-    return not group.followers and len(group.rows) == len(rows) and widths == {group.shape.width}

@@ -7,7 +7,7 @@ import mlx.nn as nn
 
 from ..lm.trunk import blocks_of
 from ..transforms.trees import arrays_in, trainable_arrays
-from .plan import Costs
+from .planning.planner import Costs
 
 ACTIVE_EXPERTS = 1 / 8  # typical: a token uses this part of them
 CHECKPOINT_WORK = 0.75  # of a block's forward pass, as its last matmul is not repeated
@@ -27,7 +27,8 @@ def costs_of(model: nn.Module, checkpoint: bool) -> Costs:
         return Costs(group=64, trace=400, head=0.1, frozen=0, checkpoint=0)
 
     sizes = [sum(map(_size, block.modules())) for block in blocks]
-    frozen = sum(sizes[: untrained_blocks(model)])
+    untrained = untrained_blocks(model)
+    frozen = sum(sizes[:untrained])
     gradients = sum(array.nbytes for array in trainable_arrays(model))
     trained = gradients / sum(array.nbytes for array in arrays_in(model))
     # Each weight is used once going forward, once going back, and once for its own gradient.
@@ -35,7 +36,9 @@ def costs_of(model: nn.Module, checkpoint: bool) -> Costs:
     block = max(1, sum(sizes) / len(sizes))
 
     vocabulary = len(head["weight"])
-    held = 0 if checkpoint else HELD_WIDTHS * 2 * len(blocks) * _size(head) / vocabulary
+    held = (
+        0 if checkpoint else HELD_WIDTHS * 2 * (len(blocks) - untrained) * _size(head) / vocabulary
+    )
     return Costs(
         # In a small model, launching the kernels takes longer than reading the weights.
         group=min(64, 16 + 2e9 / block + 32 * trained),

@@ -13,14 +13,14 @@ from ..lm.trunk import blocks_of, run_model
 from ..transforms.autodiff import Arrays
 from ..transforms.calls import intercepting
 from ..transforms.trees import arrays_in, snapshot, trainable_arrays, with_trainable_arrays
-from .caches import new_caches, state_of
-from .compiled import Compiled
 from .costs import vocabulary_of
-from .group import GroupPass, first_array_replaced, preparing_gradients
-from .memory import FIRST_WIDTHS, Curve, Curves, Footprint
-from .recurrence import fused_recurrence
-from .shapes import Shape
-from .twin import HostGenerators, random_ids
+from .planning.memory import FIRST_WIDTHS, Curve, Curves, Footprint
+from .planning.shapes import Shape
+from .running.caches import new_caches, state_of
+from .running.compiled import Compiled
+from .running.generators import HostGenerators, random_ids
+from .running.group import GroupPass, first_array_replaced, preparing_gradients
+from .running.recurrence import fused_recurrence
 
 SAMPLED_BLOCKS = 4  # models that mix kinds of block mostly repeat within this many
 

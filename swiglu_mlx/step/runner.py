@@ -10,12 +10,12 @@ import mlx.nn as nn
 from ..lm.trunk import blocks_of
 from ..transforms.trees import outline
 from .allowed import Allowed
-from .compiled import Compiled
 from .costs import costs_of
-from .group import GroupPass
-from .memory import Memory
+from .planning.memory import Memory
 from .probes import Probes
-from .twin import HostGenerators
+from .running.compiled import Compiled
+from .running.generators import HostGenerators
+from .running.group import GroupPass
 
 KEPT_RUNNERS = 4  # so that validating, or switching adapters off and on, drops no trace
 RECENT_CALLS = 8

@@ -1,18 +1,10 @@
-"""What a step has run and what it has saved, and what a row would cost it."""
+"""What a step has run, and what it has saved."""
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from .plan import Costs, Group, all_groups
-from .rows import Row
-
-
-class Forecast(NamedTuple):
-    peak_bytes: int
-    checkpointed: int  # how many blocks, of the ``blocks`` that have a backward pass
-    blocks: int
-    extra_work: float  # what checkpointing them adds, as a fraction
+from .planning.planner import Costs, Group, all_groups
+from .planning.rows import Row
 
 
 class Tally:

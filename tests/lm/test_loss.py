@@ -15,7 +15,7 @@ from swiglu_mlx import device, patch
 from swiglu_mlx.cli.measure import peak_bytes, relative_error
 from swiglu_mlx.lm import loss
 from swiglu_mlx.lm.loss import lm_loss, weighted_loss
-from swiglu_mlx.step.checkpointing import checkpointing
+from swiglu_mlx.step.running.checkpointing import checkpointing
 from swiglu_mlx.transforms.trees import arrays_in
 from tests.lm import tiles
 from tests.lm.tiles import small_tiles  # noqa: F401

@@ -184,7 +184,7 @@ def test_a_path_whose_weights_start_at_zero_is_tried():
 def test_the_trials_run_again_as_the_weights_move():
     model, data = Bigram(Gated(-1.0)), uneven_batch()
     step = lm_value_and_grad(model)
-    for _ in range(4):
+    for _ in range(8):
         step(*data)
     model.mix.gate = mx.ones(8)
     with pytest.warns(RuntimeWarning, match="runs each batch whole"):

@@ -17,6 +17,7 @@ REFUSED = {
     "dbrx": "cannot be traced",
     "gemma3n": "something else with a prompt cache",
     "phi3small": "later tokens",  # mlx-lm adds its causal mask to the scores, as ones and zeros
+    "plamo3": "something else with a prompt cache",  # its window is then one token shorter
     "spark2_5": "cannot be traced",
 }
 

@@ -2,8 +2,8 @@ import mlx.core as mx
 import pytest
 
 from swiglu_mlx import device
-from swiglu_mlx.step import attention
-from swiglu_mlx.step.attention import differentiable_attention
+from swiglu_mlx.step.running import attention
+from swiglu_mlx.step.running.attention import differentiable_attention
 from tests.support import architectures
 from tests.support.compare import assert_close
 from tests.support.gradients import through_a_cache

@@ -14,7 +14,7 @@ from benchmarks.estimate import replay
 from benchmarks.estimate.graph import record
 from swiglu_mlx import lm_value_and_grad
 from swiglu_mlx.cli.measure import held_bytes, peak_bytes, relative_error
-from swiglu_mlx.step.checkpointing import checkpointing
+from swiglu_mlx.step.running.checkpointing import checkpointing
 from tests.support import architectures, tiny_models
 from tests.support.compare import assert_close
 from tests.support.mlps import uncompiled as uncompiled

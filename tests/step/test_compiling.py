@@ -8,7 +8,7 @@ import pytest
 
 from swiglu_mlx import lm_value_and_grad, patch, unpatch
 from swiglu_mlx.cli.measure import relative_error
-from swiglu_mlx.step import compiled
+from swiglu_mlx.step.running import compiled
 from swiglu_mlx.transforms.switches import differentiating
 from swiglu_mlx.transforms.trees import outline
 from tests.step.support import (

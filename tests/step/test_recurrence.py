@@ -5,8 +5,8 @@ import pytest
 from mlx_lm.models import gated_delta
 
 from swiglu_mlx import device
-from swiglu_mlx.step import recurrence
-from swiglu_mlx.step.recurrence import fused_recurrence
+from swiglu_mlx.step.running import recurrence
+from swiglu_mlx.step.running.recurrence import fused_recurrence
 from tests.support import architectures
 from tests.support.compare import assert_close
 from tests.support.gradients import through_a_cache

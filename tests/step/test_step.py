@@ -1,3 +1,5 @@
+import gc
+
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
@@ -7,7 +9,15 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from swiglu_mlx import lm_loss, lm_value_and_grad, patch
 from swiglu_mlx.cli.measure import peak_bytes, relative_error
-from tests.step.support import Bigram, assert_matches_stock, stock, stock_logprobs, stock_weighted
+from tests.step.support import (
+    Bigram,
+    assert_matches_stock,
+    half_adapted,
+    stock,
+    stock_logprobs,
+    stock_weighted,
+    with_start,
+)
 from tests.support import architectures
 from tests.support.compare import assert_close
 from tests.support.mlps import uncompiled as uncompiled
@@ -161,6 +171,22 @@ def test_a_model_in_eval_mode_takes_less_memory_than_stock():
     theirs = peak_bytes(lambda: stock(model, data), drained=True)
     patch(model)
     assert peak_bytes(lambda: lm_value_and_grad(model)(*data), drained=True) < theirs / 2
+
+
+def test_nothing_of_a_call_outlives_its_results():
+    model, data = half_adapted(2), with_start()
+    step = lm_value_and_grad(model)
+    mx.eval(step(*data))
+    gc.collect()
+    gc.disable()
+    try:
+        mx.synchronize()
+        before = mx.get_active_memory()
+        mx.eval(step(*data), step.logprobs(*data))
+        mx.synchronize()
+        assert mx.get_active_memory() - before < 2000
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("rows", [2, 24])

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..layer import SwiGLU
-from ..proof.graph import trace
-from ..transforms.autodiff import is_floating
-from ..transforms.calls import intercepting, original_copy
-from ..transforms.trees import arrays_in, with_arrays
-from .recurrence import recurrence_left_out
+from ...layer import SwiGLU
+from ...proof.graph import trace
+from ...transforms.autodiff import is_floating
+from ...transforms.calls import intercepting, original_copy
+from ...transforms.trees import arrays_in, with_arrays
+from ..running.recurrence import recurrence_left_out
 
 ROWS = 5  # enough that mlx-lm's experts sort their tokens at every width
 

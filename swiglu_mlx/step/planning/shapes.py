@@ -54,7 +54,7 @@ class KnownShapes:
     def price(self, usual: float, shape: Shape) -> float:
         if shape in self.known:
             return 0
-        return max(0, usual * (len(self.known) / USUAL_SHAPES) ** 3 - self._credits.get(shape, 0))
+        return max(0, usual * (len(self.known) / USUAL_SHAPES) ** 4 - self._credits.get(shape, 0))
 
     def record(self, used: list[Shape], wanted: list[Shape], waste: float) -> None:
         for shape in used:

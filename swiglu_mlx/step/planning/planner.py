@@ -46,6 +46,10 @@ class Plan(NamedTuple):
     cost: float
     groups: tuple[Group, ...]
 
+    @property
+    def shapes(self) -> list[Shape]:
+        return [group.shape for group in all_groups(self.groups)]
+
     def __add__(self, other: "Plan") -> "Plan":  # type: ignore[override]
         return Plan(self.cost + other.cost, self.groups + other.groups)
 

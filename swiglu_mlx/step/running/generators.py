@@ -1,4 +1,4 @@
-"""A copy of a model to try things on, so that trials and measurements change no result."""
+"""Leave every random number as it is, so that trials and measurements change no result."""
 
 import pickle
 import random
@@ -10,9 +10,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..proof.effects import reached_from
-from ..transforms.randomness import can_replay, replaying
-from ..transforms.trees import map_arrays, snapshot
+from ...proof.effects import reached_from
+from ...transforms.randomness import can_replay, replaying
 
 
 class HostGenerators:
@@ -43,22 +42,6 @@ class HostGenerators:
             if self.state() != saved:
                 for generator, state in zip(self._generators, pickle.loads(saved), strict=True):
                     generator.__setstate__(state)
-
-
-def twin_for_trials(model: nn.Module) -> Any:
-    """Without dropout, whose masks follow the shape. And with no trainable array still at zero,
-    which would hide all that leads up to it."""
-
-    def started(array: mx.array, trainable: bool) -> mx.array:
-        if not trainable or array.any():
-            return array
-        return 0.02 * mx.random.normal(array.shape, key=mx.random.key(0)).astype(array.dtype)
-
-    twin = map_arrays(started, snapshot(model))
-    for module in twin.modules():
-        if isinstance(module, nn.Dropout):
-            module.eval()
-    return twin
 
 
 def random_ids(rows: int, width: int, vocabulary: int) -> mx.array:

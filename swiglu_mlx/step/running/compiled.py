@@ -7,8 +7,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from .shapes import MAX_SHAPES, Shape
-from .twin import HostGenerators
+from ..planning.shapes import MAX_SHAPES, Shape
+from .generators import HostGenerators
 
 
 class Compiled:

@@ -7,9 +7,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from .. import device
-from ..transforms.replacing import replacing
-from ..transforms.trials import trial
+from ... import device
+from ...transforms.replacing import replacing
+from ...transforms.trials import trial
 
 # Before the M5, the backward kernel stores the state at each token: 2 MiB, for 32 heads.
 SEGMENT_TOKENS = 128

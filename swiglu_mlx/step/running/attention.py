@@ -7,11 +7,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from .. import device
-from ..core.recompute import recomputed
-from ..transforms.autodiff import Arrays, vjp_of_floats, with_vjp
-from ..transforms.replacing import replacing
-from ..transforms.trees import arrays_in, structure_of, with_arrays
+from ... import device
+from ...core.recompute import recomputed
+from ...transforms.autodiff import Arrays, vjp_of_floats, with_vjp
+from ...transforms.replacing import replacing
+from ...transforms.trees import arrays_in, structure_of, with_arrays
 
 MIN_FUSED_QUERIES = 9  # fewer go to the kernels for decoding, which have no backward pass
 SCORES_PER_TILE = 2**25

@@ -9,19 +9,19 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..core.matmul import at_least_float32
-from ..lm.loss import token_losses, weighted_loss
-from ..lm.trunk import blocks_of, run_model
-from ..transforms.autodiff import Arrays
-from ..transforms.blanks import Blanks, awaiting_gradients
-from ..transforms.calls import intercepting
-from ..transforms.switches import differentiating, recomputing
-from ..transforms.trees import arrays_in, with_arrays
+from ...core.matmul import at_least_float32
+from ...lm.loss import token_losses, weighted_loss
+from ...lm.trunk import blocks_of, run_model
+from ...transforms.autodiff import Arrays
+from ...transforms.blanks import Blanks, awaiting_gradients
+from ...transforms.calls import intercepting
+from ...transforms.switches import differentiating, recomputing
+from ...transforms.trees import arrays_in, with_arrays
+from ..planning.shapes import Shape
 from .attention import differentiable_attention
 from .caches import State, for_rows, new_caches, state_of
 from .checkpointing import checkpointing
 from .recurrence import fused_recurrence
-from .shapes import Shape
 
 Tokens = tuple[Any, ...]  # ids, targets, weights and positions, as ``weighted_loss`` takes them
 Frozen = tuple[mx.array, State]  # the frozen blocks' output, and what only their caches hold

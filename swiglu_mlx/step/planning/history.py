@@ -25,8 +25,9 @@ class History:
         lengths = [common_length([ids, other]) for other in self._recent if other not in given]
         return ids[: start_width(max(0, median_low(lengths or [0]) - 2))]
 
-    def record(self, rows: Sequence[Row]) -> None:
+    def record(self, rows: Sequence[Row], width: int) -> None:
         """One row stands for each call, whose rows may share a prompt that never returns."""
+        self.widest = max(self.widest, width)
         self._recent = list(dict.fromkeys([*self._recent, rows[0].needed_ids]))[-RECENT_ROWS:]
 
     def as_json(self) -> dict[str, Any]:

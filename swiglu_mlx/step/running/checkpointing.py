@@ -9,11 +9,11 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..core.recompute import recomputed
-from ..transforms.autodiff import Arrays, is_floating, with_vjp
-from ..transforms.calls import intercepting
-from ..transforms.ordering import barrier, other_gradients_first
-from ..transforms.trees import arrays_in, trainable_arrays, with_trainable_arrays
+from ...core.recompute import recomputed
+from ...transforms.autodiff import Arrays, is_floating, with_vjp
+from ...transforms.calls import intercepting
+from ...transforms.ordering import barrier, other_gradients_first
+from ...transforms.trees import arrays_in, trainable_arrays, with_trainable_arrays
 
 
 class _CannotRepeat(Exception):

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ..proof.graph import are_the_same
-from ..transforms.trees import arrays_in, map_arrays, snapshot, trainable_flags
+from ...proof.graph import are_the_same
+from ...transforms.trees import arrays_in, map_arrays, snapshot, trainable_flags
+from ..planning.planner import Group
+from ..planning.rows import Row
+from ..planning.shapes import MIN_WIDTH, Shape
 from .caches import State
 from .group import Frozen, GroupPass
-from .plan import Group
-from .rows import Row
-from .shapes import MIN_WIDTH, Shape
 
 Key = tuple[bool, tuple[int, ...]]  # the model's mode, and the ids that led to an output
 

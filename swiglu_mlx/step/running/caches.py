@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..transforms.trees import arrays_in, map_arrays
+from ...transforms.trees import arrays_in, map_arrays
 
 State = list[Any]  # what each of a model's caches holds
 

@@ -1,70 +1,96 @@
 """Run a model on small made-up batches, cut in the ways that the step would cut them.
 
-Each trial returns the reason that such a cut would change the results, or None.
+Each trial returns the reason why its cut would change the results, or None.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from copy import copy
+from functools import cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from .. import device
-from ..core.matmul import at_least_float32
-from ..lm.loss import run_up_to_head
-from ..lm.trunk import blocks_of
-from ..proof.graph import count_sources
-from ..transforms.autodiff import is_floating
-from ..transforms.calls import intercepting
-from ..transforms.private import generator_state
-from ..transforms.switches import differentiating, recomputing
-from ..transforms.trees import arrays_in, trainable_arrays
-from .caches import for_rows, new_caches, state_of
-from .costs import untrained_blocks, vocabulary_of
-from .group import preparing_gradients
-from .recurrence import fused_recurrence
-from .twin import HostGenerators, random_ids, twin_for_trials
+from ... import device
+from ...core.matmul import at_least_float32
+from ...lm.loss import run_up_to_head
+from ...lm.trunk import blocks_of
+from ...proof.graph import count_sources
+from ...transforms.autodiff import is_floating
+from ...transforms.calls import intercepting
+from ...transforms.private import generator_state
+from ...transforms.switches import differentiating, recomputing
+from ...transforms.trees import arrays_in, map_arrays, snapshot, trainable_arrays
+from ..costs import untrained_blocks, vocabulary_of
+from ..running.caches import for_rows, new_caches, state_of
+from ..running.generators import HostGenerators, random_ids
+from ..running.group import preparing_gradients
+from ..running.recurrence import fused_recurrence
 
 Change = Callable[[mx.array], mx.array]
+
+DEPENDS_ON_LENGTH = "what it computes depends on their length"
+MAX_UNTILED_WIDTH = 256
+
+
+class Refusals(NamedTuple):
+    """Why a batch may not be cut in each way, or None if it may."""
+
+    split: str | None = None  # which rules out trimming too
+    trim: str | None = None  # which rules out padding, sharing and remembering too
+
+
+def reason_from(trial: Callable[..., str | None], *args: Any) -> str | None:
+    try:
+        return trial(*args)
+    except Exception as error:  # the model's own code ran
+        return f"a trial raised {type(error).__name__}: {error}"
 
 
 class Trials:
     def __init__(self, model: nn.Module, generators: HostGenerators) -> None:
-        self.twin, self._generators = twin_for_trials(model), generators
+        self.twin, self._generators = _twin_for_trials(model), generators
         self._draws_noise = False  # if it does, each shape draws other numbers
         self._draws_on_host = False
         self._vocabulary = vocabulary_of(model)
 
-    def rows_apart(self, width: int) -> str | None:
-        """Two batches share only the start of their last row, and that row also runs alone.
+    def cutting(self, width: int) -> Refusals:
+        """Two batches share only the start of their last row. Then that start runs alone.
 
-        The first batch is one token throughout, so that it overfills any expert with a capacity.
+        They are mostly one token, so that they overfill any expert that has a capacity.
         """
-        shared = (-1, slice(_odd_half(width)))  # it ends inside any block that sees itself
-        expected = self._states(mx.ones((2, width), mx.int32))[shared]
-        state = [(array, copy(array)) for array in arrays_in(self.twin)]
-        ids = self._varied_ids(width)
-        found = self._states(ids)
-        if self._draws_on_host:
-            return "it draws from the random numbers of Python or NumPy"
-        for (array, before), after in zip(state, arrays_in(self.twin), strict=False):
-            # Comparing every matrix would take long, and what is updated in place is rarely one.
-            if (after is not array or after.ndim < 2) and not _equal(after, before):
-                return "it updates its own state at each call"
-        if not _is_small(_errors(found[shared], expected).max(), 2 * _rounding(found), 1e-5):
-            return "later tokens or other rows change a token's logits"
-        if not self._draws_noise and not _close(self._states(ids[-1:]), found[-1:]):
-            return "the number of rows changes a token's logits"
-        return None
+        kept = (width // 2 - 1) | 1 if width > 2 else 1  # odd, so it ends inside any chunk
+        varied, uniform = random_ids(2, width, self._vocabulary), mx.ones((2, width), mx.int32)
+        place = mx.arange(kept)
+        varied[-1, :kept] = uniform[-1, :kept] = mx.where(place % 4 == 0, varied[-1, :kept], 1)
+        among_others = cache(lambda: self._states(varied)[-1:])
 
-    def rows_trimmed(self, width: int) -> str | None:
-        ids, kept = self._varied_ids(width)[-1:], _odd_half(width)
-        found, expected = self._states(ids[:, :kept]), self._states(ids)[:, :kept]
-        if not self._draws_noise and not _close(found, expected):
-            return "what it computes depends on their length"
-        return None
+        def mixes() -> str | None:
+            expected = self._states(uniform)[-1:, :kept]
+            state = [(array, copy(array)) for array in arrays_in(self.twin)]
+            found = among_others()[:, :kept]
+            if self._draws_on_host:
+                return "it draws from the random numbers of Python or NumPy"
+            for (array, before), after in zip(state, arrays_in(self.twin), strict=False):
+                # Comparing every matrix would take long, and one is rarely updated in place.
+                if (after is not array or after.ndim < 2) and not _equal(after, before):
+                    return "it updates its own state at each call"
+            if not _is_small(_errors(found, expected).max(), 2 * _rounding(found), 1e-5):
+                return "later tokens or other rows change a token's logits"
+            return None
+
+        def differs_alone(length: int, reason: str) -> str | None:
+            found, expected = self._states(varied[-1:, :length]), among_others()[:, :length]
+            return None if self._draws_noise or _close(found, expected) else reason
+
+        if reason := reason_from(mixes):
+            return Refusals(split=reason)
+        if reason := reason_from(differs_alone, kept, DEPENDS_ON_LENGTH):
+            alone = reason_from(differs_alone, width, "the number of rows changes a token's logits")
+            return Refusals(split=alone, trim=reason)
+        return Refusals()
 
     def start_shared(self, width: int) -> str | None:
         ids = self._alike_ids(width)
@@ -119,18 +145,14 @@ class Trials:
                 args = (change(args[0]), *args[1:])
             return call(block, *args, **kwargs)
 
+        tiles = recomputing() if ids.shape[1] > MAX_UNTILED_WIDTH else nullcontext()
         with self._generators.untouched(), fused_recurrence():
             key, on_host = generator_state(), self._generators.state()
-            with intercepting(blocks_of(self.twin)[:1], changed), recomputing(), differentiating():
+            with intercepting(blocks_of(self.twin)[:1], changed), tiles, differentiating():
                 _, states, _ = run_up_to_head(self.twin, ids, caches)
             self._draws_noise |= not _equal(generator_state(), key)
             self._draws_on_host |= self._generators.state() != on_host
         return states
-
-    def _varied_ids(self, width: int) -> mx.array:
-        ids = random_ids(2, width, self._vocabulary)
-        ids[-1, : _odd_half(width)] = 1
-        return ids
 
     def _alike_ids(self, width: int) -> mx.array:
         ids = random_ids(2, width, self._vocabulary)
@@ -160,8 +182,20 @@ def count_frozen_blocks(twin: nn.Module, width: int) -> int:
     return count if is_apart else 0
 
 
-def _odd_half(width: int) -> int:
-    return (width // 2 - 1) | 1 if width > 2 else 1
+def _twin_for_trials(model: nn.Module) -> Any:
+    """Without dropout, whose masks follow the shape. And with no trainable array still at zero,
+    which would hide all that leads up to it."""
+
+    def started(array: mx.array, trainable: bool) -> mx.array:
+        if not trainable or array.any():
+            return array
+        return 0.02 * mx.random.normal(array.shape, key=mx.random.key(0)).astype(array.dtype)
+
+    twin = map_arrays(started, snapshot(model))
+    for module in twin.modules():
+        if isinstance(module, nn.Dropout):
+            module.eval()
+    return twin
 
 
 def _direction(like: mx.array) -> mx.array:
