@@ -1,16 +1,16 @@
-"""Direct preference optimization, with the logits of only one tile of tokens alive at a time."""
+"""Direct preference optimization on the step, which runs each prompt once for both its answers."""
 
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
 from mlx_lm.models import llama
 
-from swiglu_mlx import patch, token_logprobs
+from swiglu_mlx import lm_value_and_grad, patch
 
-BETA, PROMPT_TOKENS = 0.1, 16
+BETA, PROMPT, ANSWER = 0.1, 320, 32
 
 mx.random.seed(0)
-model = llama.Model(  # or mlx_lm.load(...)
+model = llama.Model(  # or mlx_lm.load(...), and then model.train()
     llama.ModelArgs(
         model_type="llama",
         hidden_size=32,
@@ -18,33 +18,29 @@ model = llama.Model(  # or mlx_lm.load(...)
         num_hidden_layers=2,
         num_attention_heads=2,
         rms_norm_eps=1e-5,
-        vocab_size=500,
+        vocab_size=100,
     )
 )
 patch(model)
+step, optimizer = lm_value_and_grad(model), optim.Adam(learning_rate=3e-3)
 
-# Four prompts, each with a chosen answer and a rejected one.
-prompts = mx.random.randint(0, 500, (4, PROMPT_TOKENS))
-answers = mx.random.randint(0, 500, (8, 33))
-ids = mx.concatenate([mx.tile(prompts, (2, 1)), answers], axis=1)
-targets = mx.where(mx.arange(1, ids.shape[1]) < PROMPT_TOKENS, -100, ids[:, 1:])
-
-
-def preference() -> mx.array:
-    """How much likelier each chosen answer is than its rejected one, in log-probability."""
-    hidden = model.model(ids[:, :-1])
-    head = model.model.embed_tokens  # or model.lm_head, if the embeddings are not tied
-    chosen, rejected = token_logprobs(head, hidden, targets).sum(-1).split(2)
-    return chosen - rejected
+# Four prompts with their chosen answers, then the same four with their rejected ones.
+prompts = mx.tile(mx.random.randint(0, 100, (4, PROMPT)), (2, 1))
+batch = mx.concatenate([prompts, mx.random.randint(0, 100, (8, ANSWER))], axis=1)
+is_answer = mx.broadcast_to(mx.arange(PROMPT + ANSWER) >= PROMPT, batch.shape)
+reference = step.logprobs(batch, weights=is_answer)
 
 
-reference = preference()
-mx.eval(reference)
-optimizer = optim.Adam(learning_rate=3e-3)
-step = nn.value_and_grad(model, lambda: -nn.log_sigmoid(BETA * (preference() - reference)).mean())
+def dpo_loss(logprobs: mx.array) -> mx.array:
+    chosen, rejected = (logprobs - reference).sum(-1).split(2)
+    return -nn.log_sigmoid(BETA * (chosen - rejected)).mean()
+
 
 for i in range(6):
-    loss, grads = step()
+    loss, slopes = mx.value_and_grad(dpo_loss)(step.logprobs(batch, weights=is_answer))
+    # The chain rule. The step takes the mean of weight * -logprob, over the tokens that count.
+    weights = -slopes * is_answer
+    _, grads = step(batch, weights=weights * (weights != 0).sum())
     optimizer.update(model, grads)
-    mx.eval(loss, model.state, optimizer.state)
+    mx.eval(model.state, optimizer.state)
     print(f"step {i}  loss {loss.item():.4f}")

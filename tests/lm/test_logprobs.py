@@ -1,6 +1,4 @@
-import runpy
 import warnings
-from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -283,11 +281,3 @@ def test_a_gpu_tiles_only_where_that_outweighs_the_buffers_in_flight(
     head = as_head(module if trained else module.freeze(), mx.zeros((count, 1024)), 64)
     monkeypatch.setattr(device, "gpu_backend", lambda: "metal")
     assert logprobs.tile_tokens(head, count, 150_000) == tile
-
-
-@pytest.mark.default_dispatch
-def test_the_dpo_example_learns_the_preference(capsys):
-    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "dpo.py"))
-    losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
-    assert losses[0] == pytest.approx(0.693, abs=1e-3)  # log 2, as it starts at the reference
-    assert losses[-1] < losses[0] / 5

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 MIN_WIDTH = 16
 MAX_SHAPES = 96  # each keeps its graph and some GPU buffers, and too many buffers end a run
-USUAL_SHAPES = 20  # with this many known, another has its usual price
+USUAL_SHAPES = 30  # past this many, the price of another rises steeply
 
 
 class Shape(NamedTuple):
@@ -43,7 +43,7 @@ def round_up(number: int, step: int) -> int:
 class KnownShapes:
     """The shapes that have been traced, and what a plan must pay for another.
 
-    The price rises steeply with their number, so they settle. When a plan makes do with a known shape, what
+    The price rises with their number, so they settle. When a plan makes do with a known shape, what
     that wastes is credited to the shape that it wanted. So one that is wanted often gets its trace.
     """
 
@@ -54,7 +54,8 @@ class KnownShapes:
     def price(self, usual: float, shape: Shape) -> float:
         if shape in self.known:
             return 0
-        return max(0, usual * (len(self.known) / USUAL_SHAPES) ** 4 - self._credits.get(shape, 0))
+        crowding = len(self.known) / USUAL_SHAPES
+        return max(0, usual * (crowding / 4 + crowding**6) - self._credits.get(shape, 0))
 
     def record(self, used: list[Shape], wanted: list[Shape], waste: float) -> None:
         for shape in used:
