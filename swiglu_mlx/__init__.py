@@ -1,6 +1,6 @@
 """The SwiGLU feed-forward layer for MLX, with a lean backward pass."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 try:
     import mlx.core  # noqa: F401
