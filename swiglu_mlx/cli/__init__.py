@@ -2,15 +2,14 @@
 
 import argparse
 import importlib.util
+import math
 import signal
 import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import check, process
-
-# With fewer, a step may be too small for the lean backward pass, and would check nothing.
-LEAST_TOKENS = 256
+from . import check, memory, process
+from .measure import LEAST_TOKENS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,7 +39,7 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[str]]:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    summary = "compare results, time and memory with plain MLX on this machine"
+    summary = "compare with plain MLX on this machine, and say how long a row MODEL can train on"
     checker = commands.add_parser("check", help=summary, description=summary)
     checker.add_argument(
         "model",
@@ -57,6 +56,7 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[str]]:
     checker.add_argument(
         "--grad-checkpoint", action="store_true", help="checkpoint MODEL's blocks in both runs"
     )
+    checker.add_argument("--memory-limit", type=float, metavar="GB", help=memory.HELP)
     checker.add_argument("--json", action="store_true", help="print the report as JSON")
     commands.add_parser(
         "lora", add_help=False, help="fine-tune as mlx_lm.lora does, in less memory"
@@ -70,6 +70,8 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[str]]:
             checker.error(
                 f"expected --tokens of at least {LEAST_TOKENS}, received {options.tokens}"
             )
-        if options.grad_checkpoint and options.model is None:
-            checker.error("expected a MODEL with --grad-checkpoint")
+        if (limit := options.memory_limit) is not None and not 0 < limit < math.inf:
+            checker.error(f"expected a positive --memory-limit, received {limit}")
+        if (options.grad_checkpoint or limit) and options.model is None:
+            checker.error("expected a MODEL with --grad-checkpoint or --memory-limit")
     return options, rest

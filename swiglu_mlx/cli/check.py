@@ -6,6 +6,7 @@ import platform
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
+from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -14,6 +15,7 @@ import mlx.core as mx
 from .. import __version__, device
 from ..gate import ACTIVATIONS, kernel_backend
 from . import check_layer
+from .memory import in_gib, limit_in_bytes
 
 _COST_HEADINGS = ("peak above the weights", "time")
 _CPU_NOTE = (
@@ -24,24 +26,29 @@ _CPU_NOTE = (
 
 
 def main(options: argparse.Namespace) -> int:
-    with redirect_stdout(sys.stderr):  # a library's chatter must not spoil the JSON
+    """Each part of the text is printed once it is known, as the comparison may be slow."""
+    report: dict[str, Any] = {"environment": _environment()}
+    show = partial(print, sep="\n\n", end="\n\n", flush=True)
+    # With --json, neither the text nor a library's chatter may spoil the output.
+    with redirect_stdout(sys.stderr if options.json else sys.stdout):
+        show(_table(list(report["environment"].items())))
         if options.model is None:
-            results = check_layer.compare()
+            report |= check_layer.compare()
+            show(*_layer_text(report))
         else:
             from . import check_model
 
-            results = check_model.compare(options.model, options.tokens, options.grad_checkpoint)
-    environment = _environment()
-    if options.json:
-        # JSON has no NaN or infinity, so they become strings.
-        report = json.loads(json.dumps({"environment": environment, **results}), parse_constant=str)
-        print(json.dumps(report, indent=2))
-    else:
-        body = _layer_text(results) if options.model is None else _model_text(results)
-        note = [] if device.gpu_backend() else [_CPU_NOTE]
-        verdict = "OK" if results["ok"] else "MISMATCH. Please report it, with the --json output."
-        print(_table(list(environment.items())), *body, *note, verdict, sep="\n\n")
-    return 0 if results["ok"] else 1
+            limit = limit_in_bytes(options.memory_limit)
+            report |= check_model.fit(options.model, limit)
+            show(*_fit_text(report))
+            report |= check_model.compare(report, options.tokens, options.grad_checkpoint)
+            show(*_comparison_text(report))
+        if device.is_cpu():
+            show(_CPU_NOTE)
+        print("OK" if report["ok"] else "MISMATCH. Please report it, with the --json output.")
+    if options.json:  # JSON has no NaN or infinity, so they become strings
+        print(json.dumps(json.loads(json.dumps(report), parse_constant=str), indent=2))
+    return 0 if report["ok"] else 1
 
 
 def _environment() -> dict[str, str]:
@@ -88,8 +95,20 @@ def _layer_text(results: dict[str, Any]) -> Iterator[str]:
     yield f"{title.format(**results['shape'])}\n{_table(rows)}"
 
 
-def _model_text(results: dict[str, Any]) -> Iterator[str]:
+def _fit_text(results: dict[str, Any]) -> Iterator[str]:
     yield f"{results['model']} ({results['dtype']})\n{results['patch_summary']}"
+    limit, weights = in_gib(results["limit_bytes"]), in_gib(results["weight_bytes"])
+    rows = [
+        ["at full speed", f"{results['longest_row_at_full_speed']:,} tokens"],
+        ["with checkpointing", f"{results['longest_row']:,} tokens"],
+    ]
+    yield f"The longest row for LoRA in {limit}, of which the weights take {weights}\n{_table(rows)}"
+
+
+def _comparison_text(results: dict[str, Any]) -> Iterator[str]:
+    if "not_compared" in results:
+        yield f"Not compared with mlx-lm, as {results['not_compared']}."
+        return
     rows = [["run", "loss", *_COST_HEADINGS]]
     for row in results["steps"]:
         rows.append([row["run"], f"{row['loss']:.5f}", *_costs(row, results["steps"][0])])

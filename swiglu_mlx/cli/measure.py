@@ -1,6 +1,7 @@
 """The time, memory and error of a step: a function that returns arrays without evaluating them."""
 
 import gc
+import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -8,21 +9,22 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..step.probes import queueing_up_to, settled_bytes
 from ..transforms.trees import arrays_in
+
+# With fewer, a step may be too small for the lean backward pass, and would check nothing.
+LEAST_TOKENS = 256
 
 
 def peak_bytes(step: Callable[[], Any], drained: bool = False) -> int:
     """The most memory in use while evaluating ``step()``, above what was in use before.
 
     Evaluate the weights and inputs first, or they are counted. Resets MLX's peak counter.
-    A GPU keeps the buffers of all its queued work. ``drained`` leaves those out, and is slower:
-    with a memory limit of 0, MLX waits for the queue before it adds to it.
+    A GPU keeps the buffers of all its queued work. ``drained`` leaves those out, and is slower.
     """
     before = _settled_bytes()
     mx.reset_peak_memory()
-    with ExitStack() as undo:
-        if drained:
-            undo.callback(mx.set_memory_limit, mx.set_memory_limit(0))
+    with queueing_up_to(0 if drained else math.inf):
         mx.eval(step())
         mx.synchronize()
     return max(0, mx.get_peak_memory() - before)
@@ -66,5 +68,4 @@ def relative_error(found: Any, expected: Any) -> float:
 
 def _settled_bytes() -> int:
     gc.collect()
-    mx.synchronize()  # MLX frees a step's temporaries after its results are ready
-    return mx.get_active_memory()
+    return settled_bytes()

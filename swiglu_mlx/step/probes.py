@@ -70,6 +70,8 @@ class Probes:
         shape = Shape(1, 0, width, width, checkpointed=checkpointed)
         run = partial(self._gradients if self._with_gradient else self._loss_alone, twin, sampled)
         ids = random_ids(1, width, vocabulary_of(twin))
+        if not sampled:  # the head may score more positions than a model allows in one row
+            ids = ids.reshape(-1, FIRST_WIDTHS[0])
         self._make_room(expected)
         with self._generators.untouched(), queueing_up_to(0):
             before = settled_bytes()
@@ -107,7 +109,8 @@ class Probes:
         def skip(call: Callable[..., Any], block: nn.Module, *args: Any, **kwargs: Any) -> Any:
             x = arrays_in((args, kwargs))[0]
             x = x + shift.astype(x.dtype) if block is blocks[0] else x
-            if type(block) in self._returns_one_array:
+            may_fill_a_cache = any(hasattr(arg, "state") for arg in (*args, *kwargs.values()))
+            if type(block) in self._returns_one_array and not may_fill_a_cache:
                 return x
             output = call(block, *args, **kwargs)
             if isinstance(output, mx.array):

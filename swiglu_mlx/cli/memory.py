@@ -1,0 +1,50 @@
+"""The commands' memory limit: what it is, what will fit in it, and how much a run has used."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from .. import device
+from ..step import Step, lm_value_and_grad
+from ..step.budget import GIB
+from ..step.probes import queueing_up_to
+from ..transforms.trees import arrays_in
+
+HELP = (
+    "The most memory for MLX to use, weights and cache included, in GiB. "
+    "Default: what the system recommends."
+)
+
+
+def limit_in_bytes(gib: float | None) -> int:
+    """Where the system recommends nothing, MLX's own limit serves. On a CPU it is 80% of RAM."""
+    if gib is not None:
+        return int(gib * GIB)
+    mx.set_memory_limit(own := mx.set_memory_limit(0))
+    return int(mx.device_info().get("max_recommended_working_set_size", own))
+
+
+@contextmanager
+def cache_within(limit: int) -> Iterator[int]:
+    """Inside, MLX's buffer cache is small and within ``limit``. Gives the limit for arrays."""
+    with queueing_up_to(limit), ExitStack() as undo:
+        undo.callback(mx.set_cache_limit, usual := mx.set_cache_limit(0))
+        # A GPU's cache gives way to arrays at MLX's memory limit. A CPU's needs room of its own.
+        own_room = min(usual, limit // 100) if device.is_cpu() else 0
+        mx.set_cache_limit(own_room or min(usual, GIB))
+        yield limit - own_room
+
+
+def step_for_forecasts(model: nn.Module, moments: Any, checkpoint: bool, limit: int) -> Step | None:
+    """A step that leaves room for an optimizer's lazy ``moments``. None if no row could fit."""
+    left = limit - sum(array.nbytes for array in arrays_in(moments))
+    if left <= sum(array.nbytes for array in arrays_in(model)):
+        return None
+    return lm_value_and_grad(model, checkpoint=checkpoint, memory_limit=left)
+
+
+def in_gib(count: float) -> str:
+    return f"{count / GIB:.3g} GiB"
