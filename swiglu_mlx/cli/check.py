@@ -102,7 +102,7 @@ def _fit_text(results: dict[str, Any]) -> Iterator[str]:
         ["at full speed", f"{results['longest_row_at_full_speed']:,} tokens"],
         ["with checkpointing", f"{results['longest_row']:,} tokens"],
     ]
-    yield f"The longest row for LoRA in {limit}, of which the weights take {weights}\n{_table(rows)}"
+    yield f"The longest row for LoRA in {limit}, with {weights} of weights\n{_table(rows)}"
 
 
 def _comparison_text(results: dict[str, Any]) -> Iterator[str]:

@@ -15,7 +15,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from ..lm.patch import patch
 from ..step import lm_value_and_grad
-from ..step.memory import Curve, Footprint
+from ..step.planning.memory import Curve, Footprint
 from ..step.probes import queueing_up_to, settled_bytes
 from ..transforms.autodiff import is_floating
 from ..transforms.trees import arrays_in, trainable_arrays
@@ -109,7 +109,7 @@ def _tokens_that_fit(step: Callable[[int], Any], tokens: int, limit: int) -> int
     def measure(pairs: int, _: float) -> Footprint:  # in pairs, as the least rows need 16 tokens
         return Footprint(0, peak_bytes(partial(step, 2 * pairs), drained=True))
 
-    curve, room = Curve(measure, blocks=0), limit - settled_bytes()
+    curve, room = Curve(measure, blocks=0, widest=tokens), limit - settled_bytes()
     while tokens >= LEAST_TOKENS and curve.at(tokens // 2).working > room:
         if not curve.learn_towards(tokens // 2, room):
             tokens //= 2

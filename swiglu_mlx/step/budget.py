@@ -84,6 +84,8 @@ class Budget:
         shape = memory.fit(_one_row(tokens - 1), room) if room > 0 else None
         if shape is None:
             return None
+        while memory.learn(shape):  # fitting learns no more than it needs to
+            pass
         extra_work = runner.costs.checkpoint * shape.checkpointed / (1 + runner.costs.head)
         peak = self.limit - room + memory.peak(shape)
         return Forecast(int(peak), shape.checkpointed, memory.blocks, extra_work)

@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from .. import device
 from ..lm.loss import run_up_to_head, token_losses, weighted_loss
 from ..lm.trunk import blocks_of, run_model
 from ..transforms.autodiff import Arrays
@@ -57,10 +58,11 @@ class Probes:
 
     def curves(self, blocks_with_gradient: int) -> Curves:
         sampled = min(SAMPLED_BLOCKS, max(1, blocks_with_gradient))
+        widest = 512 if device.is_cpu() else 4096  # tiles have taken over, and more would be slow
         return Curves(
-            plain=Curve(partial(self._measure, sampled, 0), sampled),
-            checkpointed=Curve(partial(self._measure, sampled, sampled), sampled),
-            head=Curve(partial(self._measure, 0, 0), 0),
+            plain=Curve(partial(self._measure, sampled, 0), sampled, widest),
+            checkpointed=Curve(partial(self._measure, sampled, sampled), sampled, widest),
+            head=Curve(partial(self._measure, 0, 0), 0, widest),
             state=self._state_bytes,
         )
 

@@ -1,3 +1,4 @@
+import gc
 import json
 import math
 import os
@@ -46,7 +47,8 @@ def break_backward(monkeypatch, factor):
 
 
 @pytest.fixture
-def model(folders, uncompiled):
+def model(folders, uncompiled, monkeypatch):
+    monkeypatch.setattr(check_model, "LONGEST_ROW", 2048)
     return str(folders[0])
 
 
@@ -147,6 +149,25 @@ def test_a_model_is_compared_on_uneven_rows(model, extra, capsys):
     before, after = report["steps"]
     assert after["loss"] == pytest.approx(before["loss"])
     assert report["row_tokens"] == [128, 256, 96, 192]
+    assert report["longest_row_at_full_speed"] == report["longest_row"] == 2048
+
+
+def test_a_limit_shortens_the_rows_and_the_batch_that_mlx_lm_is_given(model, capsys):
+    gc.collect()
+    limit = str((mx.get_active_memory() + 16 * 2**20) / 2**30)
+    assert main(["check", model, "--json", "--memory-limit", limit, "--tokens", "8192"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert 256 < report["longest_row_at_full_speed"] < report["longest_row"] < 2048
+    assert 256 <= math.prod(report["batch"]) < 8192
+    assert report["weight_bytes"] + report["steps"][0]["peak_bytes"] < 16 * 2**20
+
+
+def test_a_model_that_cannot_fit_is_not_run(model, capsys, monkeypatch):
+    monkeypatch.setattr(llama.Attention, "__call__", pytest.fail)
+    assert main(["check", model, "--memory-limit", "1e-5"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count(" 0 tokens") == 2
+    assert "Not compared with mlx-lm, as its step might not fit." in printed
 
 
 def test_both_runs_are_checkpointed_on_request(model, monkeypatch):
@@ -176,7 +197,11 @@ def test_a_folder_with_no_model_gets_one_line(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "arguments", ["", "check --fast", "check any/model --tokens 64", "check --grad-checkpoint"]
+    "arguments",
+    [
+        *("", "check --fast", "check any/model --tokens 64", "check --grad-checkpoint"),
+        *("check --memory-limit 8", "check any/model --memory-limit 0"),
+    ],
 )
 def test_bad_arguments_get_the_usage(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):

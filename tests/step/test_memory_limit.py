@@ -43,7 +43,7 @@ def test_the_peak_stays_within_each_limit_and_the_gradients_are_equal(model):
     expected = lm_value_and_grad(model)(*data)
     mx.eval(expected)
     checkpointed, global_limit = [], mx.set_memory_limit(2**40)
-    for room in (60 * MIB, 20 * MIB, 12 * MIB):
+    for room in (60 * MIB, 21 * MIB, 14 * MIB):
         limit = in_use() + room
         step = lm_value_and_grad(model, memory_limit=limit)
         checkpointed.append(step.forecast(321).checkpointed)

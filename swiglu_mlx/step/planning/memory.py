@@ -11,7 +11,6 @@ from typing import NamedTuple
 from .shapes import Shape, round_up
 
 FIRST_WIDTHS = (32, 64)
-MAX_MEASURED_WIDTH = 4096
 CLOSE_ENOUGH = 1.2  # a width this near to a measured one is not worth measuring
 DOUBT = 0.3  # past what was measured, a cost is taken to grow faster by this power of the width
 MARGIN = 1.03
@@ -27,9 +26,11 @@ class Footprint(NamedTuple):
 class Curve:
     """The footprint of one part of the model at any width, from those that were measured."""
 
-    def __init__(self, measure: Callable[[int, float], Footprint], blocks: int) -> None:
-        """``measure(width, expected_peak)`` runs this many ``blocks``."""
-        self._measure, self._blocks = measure, blocks
+    def __init__(
+        self, measure: Callable[[int, float], Footprint], blocks: int, widest: int
+    ) -> None:
+        """``measure(width, expected_peak)`` runs this many ``blocks``, at up to ``widest``."""
+        self._measure, self._blocks, self._widest = measure, blocks, widest
         self._measured: dict[int, Footprint] = {}
 
     def at(self, width: int) -> Footprint:
@@ -38,24 +39,25 @@ class Curve:
                 self._measured[first] = self._measure(first, 0)
         widths = sorted(self._measured)
         held, working = zip(*map(self._measured.get, widths), strict=True)
-        return Footprint(*(_estimate(widths, sizes, width) for sizes in (held, working)))
+        doubt = 0 if widths[-1] == self._widest else DOUBT
+        return Footprint(*(_estimate(widths, sizes, width, doubt) for sizes in (held, working)))
 
     def learn_towards(self, wanted: int, room: float) -> bool:
         """Measure a width nearer to ``wanted``, if that is worth it and is sure to fit."""
-        wanted = min(round_up(wanted, FIRST_WIDTHS[0]), MAX_MEASURED_WIDTH)
+        wanted = min(round_up(wanted, FIRST_WIDTHS[0]), self._widest)
         below = max((width for width in self._measured if width <= wanted), default=wanted)
         for growth in (2, 1.5, 1.25):
             width = min(wanted, round_up(int(growth * below), FIRST_WIDTHS[0]))
             held, working = self.at(width)
             peak = MARGIN * (self._blocks * held + working)
-            is_new = width > CLOSE_ENOUGH * below or below < width == MAX_MEASURED_WIDTH
+            is_new = width > CLOSE_ENOUGH * below or below < width == self._widest
             if is_new and peak <= room:
                 self._measured[width] = self._measure(width, peak)
                 return True
         return False
 
 
-def _estimate(widths: list[int], sizes: tuple[float, ...], width: int) -> float:
+def _estimate(widths: list[int], sizes: tuple[float, ...], width: int, doubt: float) -> float:
     """The size at ``width``, erring high. Attention may make it grow with the width's square."""
     if width <= widths[0]:
         return sizes[0]
@@ -65,13 +67,15 @@ def _estimate(widths: list[int], sizes: tuple[float, ...], width: int) -> float:
         between = at_a + (at_b - at_a) * (width - a) / (b - a)
         # It may grow until tiles take over, and then drop.
         return at_b if width == b else max(between, at_a * width / a)
-    before = max(0, bisect_left(widths, widths[-1] / 1.5) - 1)
-    a, b, at_a, at_b = widths[before], widths[-1], sizes[before], sizes[-1]
-    slope, bend = max(0, at_b - at_a) / (b - a), max(0, at_b / b - at_a / a) / (b - a)
-    beyond = at_b + (width - b) * (slope + bend * (width - a))
-    if b == MAX_MEASURED_WIDTH:
-        return beyond
-    return max(beyond, at_b * width / b) * (width / b) ** DOUBT
+    # A parabola through three sizes that are well apart. With only two, the third is 0 at 0.
+    points = [*zip([0, *widths], [0, *sizes], strict=True)]
+    c, at_c = points[-1]
+    b, at_b = max(point for point in points if 1.5 * point[0] <= c)
+    a, at_a = max(point for point in points if 1.5 * point[0] <= b)
+    slope = max(0, at_c - at_b) / (c - b)
+    bend = max(0, slope - max(0, at_b - at_a) / (b - a)) / (c - a)
+    beyond = at_c + (width - c) * (slope + bend * (width - b))
+    return max(beyond, at_c * width / c) * (width / c) ** doubt if doubt else beyond
 
 
 class Curves(NamedTuple):
@@ -106,16 +110,20 @@ class Memory:
                     return False
             return self.peak(choice) <= room
 
-        size, curves = shape.rows * shape.end, self._curves
-        usual = curves.checkpointed if fastest.checkpointed else curves.plain
-        while not fits(fastest) and self._learn((usual, size), (curves.head, shape.scored)):
+        while not fits(fastest) and self.learn(fastest):
             pass
         if fits(fastest):
             return fastest
-        while self._learn((curves.checkpointed, size)):
+        while self.learn(shape._replace(checkpointed=self.blocks)):
             pass
         counts = range(self.least_checkpointed, self.blocks + 1)
         return next(filter(fits, (shape._replace(checkpointed=n) for n in counts)), None)
+
+    def learn(self, shape: Shape) -> bool:
+        """Measure something nearer to ``shape``, if there is anything left that is worth it."""
+        curves, room = self._curves, self.room_to_learn
+        blocks = curves.checkpointed if shape.checkpointed else curves.plain
+        return blocks.learn_towards(shape.end, room) | curves.head.learn_towards(shape.scored, room)
 
     def held(self, shape: Shape) -> float:
         """What ``shape`` keeps between its forward pass and its backward pass."""
@@ -153,9 +161,6 @@ class Memory:
     def _working(self, curve: Curve, shape: Shape) -> float:
         each, as_one_row = curve.at(shape.end), curve.at(shape.rows * shape.end)
         return min(shape.rows * each.working, as_one_row.working)
-
-    def _learn(self, *wanted: tuple[Curve, int]) -> bool:
-        return any([curve.learn_towards(width, self.room_to_learn) for curve, width in wanted])  # noqa: C419
 
 
 def _growth(curve: Curve, width: int) -> float:
