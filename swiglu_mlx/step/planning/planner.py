@@ -184,8 +184,11 @@ class Planner:
         width = exact.width if exact.is_start else self._padded(exact.end, exact.offset)
         tight = self._shape(exact.rows, exact.offset, width, exact.scored, exact.is_start)
         options = [tight, *(shape for shape in self.known if self._covers(shape, exact))]
-        fitted = filter(None, (self.memory.fit(shape, room, follower) for shape in options))
-        priced = ((self.work(shape) + self.price(shape), shape) for shape in fitted)
+        fitted = list(filter(None, (self.memory.fit(shape, room, follower) for shape in options)))
+        # Only a row that is too long by itself is checkpointed for want of memory.
+        least = min((shape.checkpointed for shape in fitted), default=0)
+        allowed = least if exact.rows == 1 else self.memory.least_checkpointed
+        priced = ((self.work(s) + self.price(s), s) for s in fitted if s.checkpointed == allowed)
         return min(priced, default=(math.inf, None))
 
     def _covers(self, shape: Shape, exact: Shape) -> bool:

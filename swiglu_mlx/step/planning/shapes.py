@@ -27,8 +27,8 @@ class Shape(NamedTuple):
 
 
 def grid_step(width: int) -> int:
-    """Widths are multiples of 8, of 16 past 128, of 32 past 256, and of 64 past 2,048."""
-    return 8 if width <= 128 else 16 if width <= 256 else 32 if width <= 2048 else 64
+    """Widths are multiples of 8, of 16 past 128, of 32 past 768, and of 64 past 2,048."""
+    return 8 if width <= 128 else 16 if width <= 768 else 32 if width <= 2048 else 64
 
 
 def start_width(most: int) -> int:
