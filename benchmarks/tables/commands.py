@@ -35,8 +35,8 @@ class Run(NamedTuple):
 
 
 RUNS = {
-    "WikiSQL: 40 rows, 4 epochs": Run("wikisql", 40, 4),
-    "airline: 16 rows, 1 epoch": Run("airline", 16, 1),
+    "WikiSQL: 32 rows, 4 epochs": Run("wikisql", 32, 4),
+    "airline: 8 rows, 1 epoch": Run("airline", 8, 1),
 }
 
 
