@@ -91,7 +91,7 @@ def jobs() -> str:
         gain |= {chip: best["mlx-lm"].minutes[chip] / own.minutes[chip] for chip in CHIPS}
         row = {"job": name, "our TFLOP": number(own.flops / 1e12), **_gain_columns(gain)}
         for chip in CHIPS:
-            row[f"{chip}: our minutes"] = number(own.minutes[chip])
+            row[f"our minutes, {chip}"] = number(own.minutes[chip])
         row["FLOPs: its defaults ÷ ours"] = f"{default.flops / own.flops:.2f}" if default else "-"
         if "unsloth" in best:
             row["FLOPs: Unsloth ÷ ours"] = f"{best['unsloth'].flops / own.flops:.2f}"
@@ -103,7 +103,8 @@ def jobs() -> str:
 
 
 def _gain_columns(gain: dict[str, float]) -> dict[str, str]:
-    return {f"{key}: mlx-lm ÷ ours": f"**{ratio:.2f}**" for key, ratio in gain.items()}
+    titles = {"FLOPs": "FLOPs"} | {chip: f"{chip} time" for chip in CHIPS}
+    return {f"{titles[key]}: mlx-lm ÷ ours": f"**{ratio:.2f}**" for key, ratio in gain.items()}
 
 
 def padding() -> str:

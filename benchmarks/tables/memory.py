@@ -65,7 +65,7 @@ def memory() -> str:
             whole, one_row, ours = (
                 costs[name, side].seconds(chip) for side in ("mlx-lm", "mlx-lm, batch 1", "ours")
             )
-            row[f"{chip_name}: mlx-lm ÷ ours"] = f"{min(whole, 4 * one_row) / ours:.2f}"
+            row[f"{chip_name} time: mlx-lm ÷ ours"] = f"{min(whole, 4 * one_row) / ours:.2f}"
         rows.append(row)
     return markdown(rows)
 
