@@ -18,9 +18,9 @@ from ..step import lm_value_and_grad
 from ..step.planning.memory import Curve, Footprint
 from ..step.probes import queueing_up_to, settled_bytes
 from ..transforms.autodiff import is_floating
-from ..transforms.trees import arrays_in, trainable_arrays
+from ..transforms.trees import arrays_in
 from .measure import LEAST_TOKENS, cost, peak_bytes, relative_error
-from .memory import cache_within, step_for_forecasts
+from .memory import bytes_in, cache_within, step_for_forecasts
 from .process import may_use_tf32, without_tf32
 from .stock import load_model, rebound
 
@@ -43,14 +43,15 @@ def fit(name: str, limit: int) -> dict[str, Any]:
     largest = max(filter(is_floating, arrays_in(model)), key=lambda array: array.size)
     report, most = patch(model), min(tokenizer.model_max_length, LONGEST_ROW)
     with cache_within(limit) as for_arrays:
-        step = step_for_forecasts(model, 2 * trainable_arrays(model), False, for_arrays)
+        moments = 2 * bytes_in(model.trainable_parameters())
+        step = step_for_forecasts(model, False, for_arrays - moments)
         return {
             "model": name,
             "dtype": str(largest.dtype).removeprefix("mlx.core."),
             "patch": asdict(report),
             "patch_summary": str(report),
             "limit_bytes": limit,
-            "weight_bytes": sum(array.nbytes for array in arrays_in(model)),
+            "weight_bytes": bytes_in(model),
             "longest_row_at_full_speed": step.longest_row(most, at_full_speed=True) if step else 0,
             "longest_row": step.longest_row(most) if step else 0,
         }

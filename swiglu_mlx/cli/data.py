@@ -11,6 +11,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.tuner import datasets as stock
 
+from ..step.planning.rows import common_length
 from .rows import Row, checksum, text_of, tokenized
 from .stock import one_line_errors, rebound, refuse
 
@@ -19,6 +20,7 @@ Batch = tuple[mx.array, mx.array]  # token ids, and whether predicting each one 
 _SPLITS = ("train", "valid", "test")
 _ROWS_AT_ONCE = 256  # for the tokenizer
 _WIDTH_STEP = 32  # as in mlx-lm
+_WORTHWHILE_START = 0.1  # of a row, on average
 
 
 def load(options: Any, tokenizer: Any) -> dict[str, list[Row]]:
@@ -122,6 +124,14 @@ def epochs(rows: list[Row], options: Any) -> Iterator[list[list[Row]]]:
     batches = [rows[start : start + size] for start in range(0, len(rows), size)]
     while True:
         yield [batches[index] for index in generator.permutation(len(batches))]
+
+
+def recurs(rows: list[Row], options: Any) -> bool:
+    """Whether training meets a row again, or all rows share a start that is worth remembering."""
+    if options.iters > math.ceil(len(rows) / options.batch_size):
+        return True
+    start = min(common_length([rows[0].ids.tolist(), row.ids.tolist()]) for row in rows)
+    return start * len(rows) >= _WORTHWHILE_START * sum(len(row.ids) for row in rows)
 
 
 def sample(rows: list[Row], options: Any, count: int) -> list[list[Row]]:

@@ -18,7 +18,7 @@ from tqdm import tqdm
 from .. import device
 from ..lm.patch import patch
 from ..step import lm_value_and_grad
-from . import data, process
+from . import data, forecast, memory, process
 from .options import parse
 from .rows import Row
 from .saving import Folder
@@ -30,10 +30,13 @@ from .training import Tally, Trainer
 def main(argv: Sequence[str]) -> int:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
     with one_line_errors("continue"):
-        return _run(parse(argv))
+        options = parse(argv)
+        limit = memory.limit_in_bytes(options.memory_limit)
+        with memory.cache_within(limit) as for_arrays:
+            return _run(options, for_arrays, memory.Peak(limit))
 
 
-def _run(options: Any) -> int:
+def _run(options: Any, limit: int, peak: memory.Peak) -> int:
     if process.blas_is_slow():
         rprint(f"BLAS: {device.describe_blas()}")
     rprint("Loading pretrained model")
@@ -51,11 +54,15 @@ def _run(options: Any) -> int:
         load_adapters(model, options.adapter_path)
     maybe_set_recommended_wired_limit()
     report = patch(model, recompute=bool(options.recompute))
-    rprint(f"swiglu-mlx, recompute={options.recompute}:\n{report}")
+    rprint(f"swiglu-mlx, recompute={bool(options.recompute)}:\n{report}")
     for split, rows in splits.items():
         rprint(*data.describe(split, rows, options), sep="\n", flush=True)
-    step = lm_value_and_grad(model, checkpoint=bool(options.grad_checkpoint))
-    trainer = Trainer(model, step, options)
+    step_limit = None if options.recompute is False else limit  # to fit, the step may recompute
+    if options.train and step_limit:
+        rprint(*forecast.describe(model, splits["train"], options, limit), sep="\n", flush=True)
+    checkpoint = bool(options.grad_checkpoint)
+    step = lm_value_and_grad(model, checkpoint=checkpoint, memory_limit=step_limit)
+    trainer = Trainer(model, step, options, peak)
 
     try:
         if options.train:
@@ -64,7 +71,7 @@ def _run(options: Any) -> int:
     except KeyboardInterrupt:
         rprint(f"Interrupted after {trainer.iteration} iterations.")
         return 128 + (trainer.signals.received or signal.SIGINT)
-    _print_summary(trainer.trained if options.train else tested, step)
+    _print_summary(trainer.trained if options.train else tested, step, peak)
     if options.train:
         _print_next_steps(options, is_quantized(model), is_chat=bool(splits["train"][0].roles))
     return 0
@@ -100,14 +107,16 @@ def _test(trainer: Trainer, rows: list[Row]) -> Tally:
     return tested
 
 
-def _print_summary(work: Tally, step: Any) -> None:
-    rprint(f"Peak memory: {mx.get_peak_memory() / 2**20:,.0f} MiB")
+def _print_summary(work: Tally, step: Any, peak: memory.Peak) -> None:
+    rprint(f"Peak memory: {peak.note() / 2**20:,.0f} MiB")
     if work.tokens and (given := step.positions_given):
         rprint(
             f"Speed: {work.tokens / work.seconds:,.1f} counted tokens per second\n"
             f"Positions skipped: {1 - step.positions_run / given:.0%} in the blocks, "
             f"{1 - step.positions_scored / given:.0%} in the output head"
         )
+    if saved := [f"{part:.0%} on {on}" for on, part in step.work_saved.items() if part >= 0.005]:
+        rprint(f"Work saved: {', '.join(saved)}")
 
 
 def _print_next_steps(options: Any, quantized: bool, is_chat: bool) -> None:

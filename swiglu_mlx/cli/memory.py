@@ -13,6 +13,7 @@ from ..step.budget import GIB
 from ..step.probes import queueing_up_to
 from ..transforms.trees import arrays_in
 
+MAX_CACHE = GIB
 HELP = (
     "The most memory for MLX to use, weights and cache included, in GiB. "
     "Default: what the system recommends."
@@ -32,18 +33,36 @@ def cache_within(limit: int) -> Iterator[int]:
     """Inside, MLX's buffer cache is small and within ``limit``. Gives the limit for arrays."""
     with queueing_up_to(limit), ExitStack() as undo:
         undo.callback(mx.set_cache_limit, usual := mx.set_cache_limit(0))
+        most = min(usual, MAX_CACHE)
         # A GPU's cache gives way to arrays at MLX's memory limit. A CPU's needs room of its own.
-        own_room = min(usual, limit // 100) if device.is_cpu() else 0
-        mx.set_cache_limit(own_room or min(usual, GIB))
+        own_room = min(most, limit // 100) if device.is_cpu() else 0
+        mx.set_cache_limit(own_room or most)
         yield limit - own_room
 
 
-def step_for_forecasts(model: nn.Module, moments: Any, checkpoint: bool, limit: int) -> Step | None:
-    """A step that leaves room for an optimizer's lazy ``moments``. None if no row could fit."""
-    left = limit - sum(array.nbytes for array in arrays_in(moments))
-    if left <= sum(array.nbytes for array in arrays_in(model)):
+class Peak:
+    """MLX records only the arrays' peak, and the step resets that when it measures."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._arrays, self._cache = limit, 0, 0
+
+    def note(self) -> int:
+        """The most so far that the arrays and the cache can have taken, inside ``cache_within``."""
+        self._arrays = max(self._arrays, mx.get_peak_memory())
+        self._cache = max(self._cache, mx.get_cache_memory())
+        return max(self._arrays, min(self._limit, self._arrays + self._cache))
+
+
+def step_for_forecasts(model: nn.Module, checkpoint: bool, limit: int) -> Step | None:
+    """None if the weights alone do not fit, as a step would read them into memory."""
+    if (room := limit - bytes_in(model)) <= 0:
         return None
-    return lm_value_and_grad(model, checkpoint=checkpoint, memory_limit=left)
+    slack = room // 50  # as the step that trains will measure for itself
+    return lm_value_and_grad(model, checkpoint=checkpoint, memory_limit=limit - slack)
+
+
+def bytes_in(tree: Any) -> int:
+    return sum(array.nbytes for array in arrays_in(tree))
 
 
 def in_gib(count: float) -> str:

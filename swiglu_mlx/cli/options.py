@@ -1,6 +1,7 @@
 """The options of ``swiglu-mlx lora``: mlx-lm's flags and config files, with none ignored."""
 
 import argparse
+import math
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import yaml
 from mlx_lm import lora as stock
 
+from . import memory
 from .stock import one_line_errors, refuse
 
 _DESCRIPTION = (
@@ -28,7 +30,7 @@ _OTHERS = (
     *("data", "hf_dataset", *_FEATURES),
     *("steps_per_report", "steps_per_eval", "save_every", "val_batches", "test_batches"),
     *("report_to", "project_name", "trust_remote_code"),
-    *("grad_checkpoint", "recompute", "clear_cache_threshold"),
+    *("grad_checkpoint", "recompute", "memory_limit", "clear_cache_threshold"),
 )
 _SECTIONS = {
     "lora_parameters": ("rank", "scale", "dropout", "keys"),
@@ -59,8 +61,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     defaults: dict[str, Any] = stock.CONFIG_DEFAULTS
     parser.set_defaults(**defaults | config)
     options = parser.parse_args(argv)
-    if options.recompute is None:
-        options.recompute = options.grad_checkpoint
+    if options.recompute is None and options.grad_checkpoint:
+        options.recompute = True
     adapters = defaults["lora_parameters"] | options.lora_parameters
     options.lora_parameters = None if options.fine_tune_type == "full" else adapters
     _check(options)
@@ -87,8 +89,10 @@ def _parser() -> argparse.ArgumentParser:
         "--recompute",
         action=argparse.BooleanOptionalAction,
         help="Hold only each MLP's input, for two more matmuls. Default: on with "
-        "--grad-checkpoint, where it costs nothing more, and otherwise off.",
+        "checkpointing, where it costs nothing more. --no-recompute also keeps the run from "
+        "checkpointing by itself.",
     )
+    ours.add_argument("--memory-limit", type=float, metavar="GB", help=memory.HELP)
     return parser
 
 
@@ -112,7 +116,7 @@ def _check_keys(config: Any, known: Collection[str], place: str) -> None:
 
 def _check(options: argparse.Namespace) -> None:
     for name in _SWITCHES:
-        if (value := getattr(options, name)) not in (True, False):
+        if (value := getattr(options, name)) not in (True, False, None):
             refuse(f"expected {name} to be true or false, received {value!r}")
     for name, least in _LEAST.items():
         if not isinstance(value := getattr(options, name), int) or value < least:
@@ -120,6 +124,9 @@ def _check(options: argparse.Namespace) -> None:
     for name, value in (options.lora_parameters or {}).items():
         if name != "keys" and not isinstance(value, int | float):
             refuse(f"expected lora_parameters' {name} to be a number, received {value!r}")
+    limit = options.memory_limit
+    if limit is not None and not (isinstance(limit, int | float) and 0 < limit < math.inf):
+        refuse(f"expected memory_limit to be a positive number of GiB, received {limit!r}")
     if not options.train and (options.resume or not options.test):
         refuse("expected --train, or --test without --resume")
 
@@ -129,6 +136,8 @@ def _refuse_overruled(flags: argparse.Namespace, options: argparse.Namespace) ->
         refuse("--data would be ignored, as the config has hf_dataset")
     if flags.learning_rate is not None and options.lr_schedule:
         refuse("--learning-rate would be ignored, as the config has lr_schedule")
+    if options.memory_limit and options.recompute is False:
+        refuse("--memory-limit could not be kept with --no-recompute")
     relative = options.optimizer_config.get("adafactor", {}).get("relative_step", True)
     if flags.learning_rate is not None and options.optimizer == "adafactor" and relative:
         refuse("--learning-rate would be ignored, unless Adafactor's relative_step is false")

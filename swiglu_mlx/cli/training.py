@@ -18,6 +18,7 @@ from mlx_lm.cli_ui import TrainUI, rprint
 from ..transforms.private import overwrite_generator_state
 from ..transforms.randomness import current_key, replaying
 from . import data
+from .memory import Peak
 from .rows import Row
 from .saving import ADAPTERS, Folder, Snapshot
 from .signals import Signals
@@ -50,8 +51,8 @@ class Trainer:
         trained: The training since this process started.
     """
 
-    def __init__(self, model: Any, step: Any, options: Any):
-        self.model, self.step, self.options = model, step, options
+    def __init__(self, model: Any, step: Any, options: Any, peak: Peak):
+        self.model, self.step, self.options, self.peak = model, step, options, peak
         self.rank, self.signals = mx.distributed.init().rank(), Signals()
         self.iteration = self.tokens = 0
         self.trained = Tally()
@@ -62,6 +63,7 @@ class Trainer:
         self.updater, self.folder, self.callback = Updater(self.model, optimizer), folder, callback
         if self.options.resume:
             self._resume()
+        mx.eval(self.updater.state())  # so that the first step leaves room for it
         with self.signals.noted(), TrainUI(self.options.iters, self.rank) as self.display:
             self._advance(self.iteration)
             try:
@@ -69,8 +71,11 @@ class Trainer:
             finally:
                 folder.save()
 
-    def evaluate(self, batches: list[list[Row]], advance: Callable[[], Any]) -> Tally:
+    def evaluate(
+        self, batches: list[list[Row]], advance: Callable[[], Any], recurs: bool = False
+    ) -> Tally:
         self.model.eval()
+        self.step.remember = recurs
         total = Tally()
         with replaying(current_key()):  # so that training draws the same numbers without this
             for rows in batches:
@@ -84,7 +89,7 @@ class Trainer:
         return total
 
     def _loop(self, train: list[Row], valid: list[Row]) -> None:
-        options, recent = self.options, Tally()
+        options, recent, recurs = self.options, Tally(), data.recurs(train, self.options)
         every_batch = chain.from_iterable(data.epochs(train, options))
         batches = islice(every_batch, self.iteration, options.iters)
         while window := list(islice(batches, options.grad_accumulation_steps)):
@@ -94,7 +99,7 @@ class Trainer:
                 self._validate(valid, after if before else 1)
             if len(window) < options.grad_accumulation_steps:
                 self.folder.save()  # a longer run would fill this window, so it resumes from here
-            recent += self._learn(window)
+            recent += self._learn(window, recurs)
             self._advance(len(window))
             if recent.tokens and (last or _passes(options.steps_per_report, before, after)):
                 self._report(recent)
@@ -104,9 +109,10 @@ class Trainer:
                 self.display.report_save(Path(copy))
             self._stop_if_asked()
 
-    def _learn(self, window: list[list[Row]]) -> Tally:
+    def _learn(self, window: list[list[Row]], recurs: bool) -> Tally:
         start = time.perf_counter()
         self.model.train()
+        self.step.remember = recurs
         batches = [data.padded(rows, self.options.max_seq_length) for rows in window]
         with self.signals.interruptible():
             (loss, own_tokens), grads = self.step.accumulate(batches)
@@ -137,6 +143,7 @@ class Trainer:
             raise KeyboardInterrupt
 
     def _finish(self, start: float) -> float:
+        self.peak.note()
         if mx.get_cache_memory() > self.options.clear_cache_threshold:
             mx.clear_cache()
         return time.perf_counter() - start
@@ -149,7 +156,7 @@ class Trainer:
         if not (batches := data.sample(rows, self.options, self.options.val_batches)):
             return
         with self.display.val_task(len(batches)) as advance:
-            tally = self.evaluate(batches, advance)
+            tally = self.evaluate(batches, advance, recurs=True)
         self.display.report_val(shown_iteration, tally.loss, tally.seconds)
         self.callback.on_val_loss_report(
             {"iteration": shown_iteration - 1, "val_loss": tally.loss, "val_time": tally.seconds}
@@ -166,7 +173,7 @@ class Trainer:
                 "iterations_per_second": recent.batches / recent.seconds,
                 "tokens_per_second": speed,
                 "trained_tokens": self.tokens,
-                "peak_memory": mx.get_peak_memory() / 1e9,
+                "peak_memory": self.peak.note() / 1e9,
             }
         )
 

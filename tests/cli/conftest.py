@@ -3,6 +3,8 @@ import json
 import mlx.core as mx
 import pytest
 
+from swiglu_mlx.step.planning.memory import Footprint
+from swiglu_mlx.step.probes import Probes
 from tests.support import tiny_models
 
 CONFIG = """
@@ -36,7 +38,13 @@ def uncompiled():
 
 
 @pytest.fixture
-def lora(folders, uncompiled, tmp_path, monkeypatch):
+def unmeasured(monkeypatch):
+    """Measuring memory would double the time of a tiny run. test_memory.py leaves it on."""
+    monkeypatch.setattr(Probes, "_measure", lambda *_: Footprint(0, 0))
+
+
+@pytest.fixture
+def lora(folders, uncompiled, unmeasured, tmp_path, monkeypatch):
     """The arguments for three steps of training, in an empty folder. Later flags override them."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")  # mlx-lm sets it, so have it restored

@@ -98,7 +98,7 @@ def test_uneven_rows_give_the_reports_and_files_of_stock(lora, monkeypatch, caps
 def test_the_mode_comes_from_flags_or_config(lora, extra, config, recompute, checkpoint):
     configure(**config)
     parsed = options.parse([*lora[1:], *extra])
-    assert (parsed.recompute, parsed.grad_checkpoint) == (recompute, checkpoint)
+    assert (bool(parsed.recompute), parsed.grad_checkpoint) == (recompute, checkpoint)
 
 
 def test_it_reports_the_peak_the_speed_and_the_share_skipped(lora, capsys):
@@ -173,6 +173,9 @@ def test_mlx_lm_is_left_as_it_was_even_after_an_error(lora):
         ("--num-layers 3", "num_layers from 1 to 2, or -1 for all, received 3"),
         ("--resume-adapter-file no-file.safetensors", "no-file.safetensors"),
         ("--grad-accumulation-steps 0", "grad_accumulation_steps .* at least 1, received 0"),
+        ("--memory-limit 0", "memory_limit to be a positive number of GiB, received 0"),
+        ("--memory-limit 8 --no-recompute", "could not be kept"),
+        ("--memory-limit 1e-5", "do not fit in the memory limit .* a smaller or quantized model"),
         ("--optimizer adafactor --learning-rate 1", "--learning-rate would be ignored"),
     ],
 )
