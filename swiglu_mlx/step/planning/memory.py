@@ -45,7 +45,7 @@ class Curve:
     def learn_towards(self, wanted: int, room: float) -> bool:
         """Measure a width nearer to ``wanted``, if that is worth it and is sure to fit."""
         wanted = min(round_up(wanted, FIRST_WIDTHS[0]), self._widest)
-        below = max((width for width in self._measured if width <= wanted), default=wanted)
+        below = max((w for w in (*FIRST_WIDTHS, *self._measured) if w <= wanted), default=wanted)
         for growth in (2, 1.5, 1.25):
             width = min(wanted, round_up(int(growth * below), FIRST_WIDTHS[0]))
             held, working = self.at(width)
