@@ -38,15 +38,11 @@ def uncompiled():
 
 
 @pytest.fixture
-def unmeasured(monkeypatch):
-    """Measuring memory would double the time of a tiny run. test_memory.py leaves it on."""
-    monkeypatch.setattr(Probes, "_measure", lambda *_: Footprint(0, 0))
-
-
-@pytest.fixture
-def lora(folders, uncompiled, unmeasured, tmp_path, monkeypatch):
+def lora(folders, uncompiled, tmp_path, monkeypatch):
     """The arguments for three steps of training, in an empty folder. Later flags override them."""
     monkeypatch.chdir(tmp_path)
+    # Measuring memory would double the time of a tiny run. test_memory.py turns it on again.
+    monkeypatch.setattr(Probes, "_measure", lambda *_: Footprint(0, 0))
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")  # mlx-lm sets it, so have it restored
     (tmp_path / "base.yaml").write_text(CONFIG)
     for name, folder in zip(("model", "data"), folders, strict=True):

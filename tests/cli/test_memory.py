@@ -10,6 +10,7 @@ import pytest
 from swiglu_mlx import device
 from swiglu_mlx.cli import main, memory
 from swiglu_mlx.cli.training import Trainer
+from swiglu_mlx.step.probes import Probes
 from tests.cli.runs import save_model, trained, write_data, write_records
 from tests.support import tiny_models
 from tests.support.compare import assert_close
@@ -18,8 +19,8 @@ MIB, GIB = 2**20, 2**30
 
 
 @pytest.fixture
-def unmeasured():
-    """Here, memory is measured."""
+def measured(monkeypatch, lora, measure=Probes._measure):
+    monkeypatch.setattr(Probes, "_measure", measure)
 
 
 def limit_with_room(mib):
@@ -29,7 +30,7 @@ def limit_with_room(mib):
 
 
 @pytest.fixture
-def one_long_row(lora):
+def one_long_row(lora, measured):
     sizes = {"num_hidden_layers": 4, "intermediate_size": 512}
     save_model("deep", tiny_models.build(**sizes), **sizes)
     flags = "--model deep --num-layers 4 --iters 1 --batch-size 2"
@@ -37,8 +38,8 @@ def one_long_row(lora):
 
 
 def test_a_tight_limit_is_kept_and_changes_no_weight(one_long_row, capsys):
-    main([*one_long_row, "--adapter-path", "roomy"])
-    assert "no row needs a block checkpointed" in capsys.readouterr().out
+    main([*one_long_row, "--adapter-path", "roomy", "--no-recompute"])
+    assert "memory: the limit" not in capsys.readouterr().out
     limit, flags = limit_with_room(5.5)
     main([*one_long_row, *flags])
     printed = capsys.readouterr().out
@@ -46,11 +47,16 @@ def test_a_tight_limit_is_kept_and_changes_no_weight(one_long_row, capsys):
     predicted = float(re.search(r"of 128 tokens, is predicted to peak at (\S+) GiB", printed)[1])
     assert 0.7 * predicted * GIB < mx.get_peak_memory() <= limit
     assert_close(trained("adapters"), trained("roomy"), 1e-4)
-    assert main([*one_long_row, "--resume", "--iters", "2", "--memory-limit", "2"]) == 0
+
+
+def test_a_run_resumes_under_another_limit(lora, capsys):
+    main([*lora, "--iters", "1", "--memory-limit", "1"])
+    assert main([*lora, "--iters", "2", "--memory-limit", "2", "--resume"]) == 0
+    assert capsys.readouterr().out.count("no row needs a block checkpointed") == 2
 
 
 @pytest.mark.parametrize("flag", ["--max-seq-length", "--num-layers"])
-def test_a_run_that_cannot_fit_names_flags_with_which_it_does(lora, flag):
+def test_a_run_that_cannot_fit_names_flags_with_which_it_does(lora, measured, flag):
     save_model("wide", tiny_models.build(intermediate_size=1024), intermediate_size=1024)
     flags = "--model wide --fine-tune-type full --optimizer adam --iters 1"
     command = [*lora, *flags.split(), *write_data([(1, 100)]), *limit_with_room(7)[1]]

@@ -59,13 +59,20 @@ def with_dropout():
 
 def after_iteration(number, action, monkeypatch):
     """Call ``action`` once, from inside the model, when the display has passed this iteration."""
-    shown, pending, block = [], [action], llama.TransformerBlock.__call__
+    shown, pending, block, train = [], [], llama.TransformerBlock.__call__, training.Trainer.train
+    unarmed = [action]
+
+    def start(*args):  # the model also runs before training, to be measured
+        pending.extend(unarmed)
+        unarmed.clear()
+        train(*args)
 
     def call(*args, **kwargs):
         if len(shown) == number and pending:
             pending.pop()()
         return block(*args, **kwargs)
 
+    monkeypatch.setattr(training.Trainer, "train", start)
     monkeypatch.setattr(training.TrainUI, "advance", lambda _: shown.append(1))
     monkeypatch.setattr(llama.TransformerBlock, "__call__", call)
 
