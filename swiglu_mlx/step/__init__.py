@@ -6,7 +6,7 @@ docs/design.md has a map of this folder.
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,11 +17,12 @@ from mlx.utils import tree_map
 from ..lm.loss import Lengths, checked_bounds
 from ..lm.trunk import blocks_of
 from ..settings import positive_integer
-from .budget import Budget, Forecast
+from .budget import Budget, Forecast, Room
 from .choose import Batch, Choice, Chooser
 from .planning.history import History
 from .planning.planner import NOTHING
 from .planning.rows import read_rows
+from .probes import queueing_up_to
 from .runner import Runner, Runners
 from .running.plans import Run
 from .running.remembered import Remembered
@@ -158,7 +159,9 @@ class Step(Tally):
         try:
             if longest and room.alone > 0:
                 history = self._histories[with_gradient]
-                choice = Chooser(batches, runner, history, room, max_tokens, with_gradient).choose()
+                chooser = Chooser(batches, runner, history, room, max_tokens, with_gradient)
+                with nullcontext() if room == Room() else queueing_up_to(0):  # for its trials
+                    choice = chooser.choose()
         finally:
             runner.allowed.end_call(with_gradient)
         if longest and not choice.plan.groups:

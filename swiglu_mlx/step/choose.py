@@ -45,6 +45,9 @@ class Chooser:
         draft = self._cheapest(planner, Room())
         if self.room == Room() and self._is_as_given(draft) and not self._is_priced(draft):
             return Choice(rows, self._settled(planner, self.room))
+        longest = max(range(len(rows)), key=lambda i: rows[i].width)
+        if not planner.together((longest,), self.room.alone).groups:
+            return Choice(rows, NOTHING)  # before any trial runs at its width
 
         if any(allowed.refusals(widest)):
             planner = replace(planner, widest=width)

@@ -127,15 +127,30 @@ class WindowOnlyInTheCache(llama.Model):
         return [RotatingKVCache(80) for _ in self.layers]
 
 
+class Packed(llama.Model):
+    """Without a cache, attention stops where a document ends."""
+
+    def __call__(self, ids, cache=None):
+        if cache:
+            return super().__call__(ids, cache)
+        document, x = mx.cumsum(ids == 7, axis=1), self.model.embed_tokens(ids)
+        mask = (document[:, :, None] == document[:, None]) & mx.tri(ids.shape[1], dtype=mx.bool_)
+        for block in self.layers:
+            x = block(x, mask[:, None])
+        return self.lm_head(self.model.norm(x))
+
+
+@pytest.mark.filterwarnings("ignore:lm_loss holds")
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
         (lambda args: Faulty(args, lambda _: None), "something else with a prompt cache"),
         (lambda args: Faulty(args, detached), "gradient does not pass"),
         (WindowOnlyInTheCache, "something else with a prompt cache"),
+        (Packed, "from the token ids"),
         (lambda _: Bigram(), "a trial raised"),
     ],
-    ids=["ignores the cache", "stops the gradient", "window", "has no cache"],
+    ids=["ignores the cache", "stops the gradient", "window", "packed", "has no cache"],
 )
 def test_a_model_that_would_compute_something_else_shares_nothing(make, reason):
     model = make(build().args)

@@ -61,7 +61,9 @@ class Allowed:
 
     def reason_not_to_share(self, width: int, with_gradient: bool) -> str | None:
         """For batches that may be trimmed."""
-        short = min(width, SHARING_TRIAL_WIDTH)
+        short, narrow = min(width, SHARING_TRIAL_WIDTH), self._fingerprint(NARROWEST)
+        if narrow and narrow.relates_ids:  # made-up rows would lack the ids that it looks for
+            return "it builds a mask or positions from the token ids"
         # A window may apply only with a cache, or only without. That shows only in long rows.
         tried = short if self._has_plain_caches and width <= self._same_graph_up_to else width
         if tried > max(self._on_sharing, default=0) and not any(self._on_sharing.values()):

@@ -32,7 +32,7 @@ from ..running.recurrence import fused_recurrence
 Change = Callable[[mx.array], mx.array]
 
 DEPENDS_ON_LENGTH = "what it computes depends on their length"
-MAX_UNTILED_WIDTH = 256
+MAX_SHORT_WIDTH = 256  # longer trials take care to save memory
 
 
 class Refusals(NamedTuple):
@@ -145,7 +145,7 @@ class Trials:
                 args = (change(args[0]), *args[1:])
             return call(block, *args, **kwargs)
 
-        tiles = recomputing() if ids.shape[1] > MAX_UNTILED_WIDTH else nullcontext()
+        tiles = recomputing() if ids.shape[1] > MAX_SHORT_WIDTH else nullcontext()
         with self._generators.untouched(), fused_recurrence():
             key, on_host = generator_state(), self._generators.state()
             with intercepting(blocks_of(self.twin)[:1], changed), tiles, differentiating():
@@ -155,8 +155,8 @@ class Trials:
         return states
 
     def _alike_ids(self, width: int) -> mx.array:
-        ids = random_ids(2, width, self._vocabulary)
-        ids[1, : 2 * width // 3] = ids[0, : 2 * width // 3]
+        ids = random_ids(2 if width <= MAX_SHORT_WIDTH else 1, width, self._vocabulary)
+        ids[:, : 2 * width // 3] = ids[0, : 2 * width // 3]
         return ids
 
 
