@@ -81,7 +81,7 @@ class Step(Tally):
         make_room = self._budget.make_room if memory_limit else None
         self._runners = Runners(model, partial(Runner, model, checkpoint, make_room))
         # Calls with no gradient have their own, so that validating changes no training plan.
-        self._histories = {True: History(), False: History()}
+        self._training_history, self._scoring_history = History(), History()
         self.remember = memory_limit is not None
 
     def __call__(
@@ -113,7 +113,7 @@ class Step(Tally):
         self, batch: mx.array, lengths: Lengths = None, *, weights: mx.array | None = None
     ) -> mx.array:
         """The log-probability of each token of ``batch``, in float32. 0 where none counts."""
-        return 0 - self._losses(self._read(batch, lengths, weights))
+        return 0 - self._losses(self._read(batch, lengths, weights))  # negating would give -0
 
     def forecast(self, tokens: int) -> Forecast | None:
         """What one row of so many ``tokens`` would take under the memory limit, if it would fit."""
@@ -128,11 +128,11 @@ class Step(Tally):
     @property
     def history(self) -> dict[str, Any]:
         """What plans depend on, as JSON. A step that is given it draws the same dropout masks."""
-        return self._histories[True].as_json()
+        return self._training_history.as_json()
 
     @history.setter
     def history(self, saved: dict[str, Any]) -> None:
-        self._histories[True] = History(**saved)
+        self._training_history = History(**saved)
 
     def _value_and_grad(self, batches: list[Batch], max_tokens: int) -> tuple[Loss, Any]:
         count = mx.array(sum(row.counted(0) for batch in batches for row in batch))
@@ -140,13 +140,15 @@ class Step(Tally):
             if not run.groups:
                 zeros = tree_map(mx.zeros_like, self._model.trainable_parameters())
                 return (mx.array(0.0), count), zeros
-            run_group = runner.groups.value_and_grad if runner.is_restless else runner.compiled
+            run_group = (
+                runner.group_pass.value_and_grad if runner.keeps_changing else runner.compiled
+            )
             loss, grads = run.value_and_grad(run_group, runner.costs.has_large_gradients)
         return (loss, count), grads
 
     def _losses(self, rows: Batch) -> mx.array:
         with self._planned([rows], self._max_tokens, False) as (runner, run):
-            return run.losses(runner.groups.losses)
+            return run.losses(runner.group_pass.losses)
 
     @contextmanager
     def _planned(
@@ -158,7 +160,7 @@ class Step(Tally):
         choice, longest = Choice(rows, NOTHING), max(row.width for row in rows)
         try:
             if longest and room.alone > 0:
-                history = self._histories[with_gradient]
+                history = self._training_history if with_gradient else self._scoring_history
                 chooser = Chooser(batches, runner, history, room, max_tokens, with_gradient)
                 with nullcontext() if room == Room() else queueing_up_to(0):  # for its trials
                     choice = chooser.choose()
@@ -169,8 +171,10 @@ class Step(Tally):
 
         recall, recalled = None, self._remembered.positions_recalled
         if choice.remembers:
-            self._remembered.forget_if_stale(runner.groups)
-            recall = partial(self._remembered.recall, runner.groups, choice.rows, choice.recurring)
+            self._remembered.forget_if_stale(runner.group_pass)
+            recall = partial(
+                self._remembered.recall, runner.group_pass, choice.rows, choice.recurring
+            )
         with self._budget.running(choice.plan, runner.memory(with_gradient), room):
             yield runner, Run(self._model, choice.rows, choice.plan.groups, recall)
         recalled = self._remembered.positions_recalled - recalled

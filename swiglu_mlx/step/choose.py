@@ -31,59 +31,63 @@ class Chooser:
     with_gradient: bool
 
     def choose(self) -> Choice:
-        if self.runner.is_restless:
+        if self.runner.keeps_changing:
             self._warn("does not compile or trim rows", "it changes between most calls")
             return self._untrimmed()
 
-        # A draft, in unlimited memory, shows what there is to ask the model.
-        allowed, rows = self.runner.allowed, [row for batch in self.batches for row in batch]
+        rows = [row for batch in self.batches for row in batch]
         counted, width = [row for row in rows if row.width], max(len(row.weights) for row in rows)
-        remembers = self.room.to_remember > 0 and allowed.frozen_blocks > 0
+        remembers = self.room.to_remember > 0 and self.runner.allowed.frozen_blocks > 0
         recurring = self.history.recurring_start(counted) if remembers else ()
         widest = max(width, self.history.widest)
-        planner = replace(self._planner(rows, widest), may_share=True, recurring=recurring)
-        draft = self._cheapest(planner, Room())
-        if self.room == Room() and self._is_as_given(draft) and not self._is_priced(draft):
-            return Choice(rows, self._settled(planner, self.room))
-        longest = max(range(len(rows)), key=lambda i: rows[i].width)
-        if not planner.together((longest,), self.room.alone).groups:
-            return Choice(rows, NOTHING)  # before any trial runs at its width
+        hopeful = replace(self._planner(rows, widest), may_share=True, recurring=recurring)
 
-        if any(allowed.refusals(widest)):
-            planner = replace(planner, widest=width)
-        not_split, not_trimmed = allowed.refusals(planner.widest)
-        if not_split or not_trimmed:
-            what = "runs each batch whole" if not_split else "does not trim rows"
-            self._warn(what, not_split or not_trimmed)
+        # Trials take time, so a draft in unlimited memory first shows which ones are needed.
+        draft = self._cheapest(hopeful, Room())
+        if self.room == Room() and self._is_as_given(draft) and not self._needs_costly_trace(draft):
+            return Choice(rows, self._with_trace_costs(hopeful, self.room))
+        longest = max(range(len(rows)), key=lambda i: rows[i].width)
+        if not hopeful.together((longest,), self.room.alone).groups:
+            return Choice(rows, NOTHING)
+        planner = self._as_allowed(hopeful, width, any(group.followers for group in draft.groups))
+        if planner is None:
             return self._untrimmed()
-        may_share = any(group.followers for group in draft.groups)
-        if may_share and (
-            reason := allowed.reason_not_to_share(planner.widest, self.with_gradient)
-        ):
-            self._warn("runs a shared start once for each row", reason)
-            may_share = False
 
         room = self.room if remembers else self.room._replace(to_remember=0)
-        plan = self._settled(replace(planner, may_share=may_share), room)
+        plan = self._with_trace_costs(planner, room)
         if plan.groups:
             self.history.record(counted, width)
         return Choice(rows, plan, remembers, recurring)
 
-    def _settled(self, planner: Planner, room: Room) -> Plan:
-        """The cheapest plan once a trace has its price."""
+    def _as_allowed(self, planner: Planner, width: int, wants_to_share: bool) -> Planner | None:
+        """``planner``, held to what the model allows. None if its rows may not be trimmed."""
+        allowed = self.runner.allowed
+        widest = width if any(allowed.refusals(planner.widest)) else planner.widest
+        not_split, not_trimmed = allowed.refusals(widest)
+        if not_split or not_trimmed:
+            what = "runs each batch whole" if not_split else "does not trim rows"
+            self._warn(what, not_split or not_trimmed)
+            return None
+        if wants_to_share and (reason := allowed.reason_not_to_share(widest, self.with_gradient)):
+            self._warn("runs a shared start once for each row", reason)
+            wants_to_share = False
+        return replace(planner, widest=widest, may_share=wants_to_share)
+
+    def _with_trace_costs(self, planner: Planner, room: Room) -> Plan:
+        """The cheapest plan once tracing is paid for, and with room to remember if that is free."""
         plan = wanted = self._cheapest(planner, room)
         is_slowed = any(s.checkpointed > planner.memory.least_checkpointed for s in wanted.shapes)
         if room.to_remember and (is_slowed or not wanted.groups):
-            return self._settled(planner, room._replace(to_remember=0))
+            return self._with_trace_costs(planner, room._replace(to_remember=0))
         known = self.history.shapes
-        if self._is_priced(wanted):
+        if self._needs_costly_trace(wanted):
             price = partial(known.price, planner.costs.trace)
             plan = self._cheapest(replace(planner, known=list(known.known), price=price), room)
         waste = sum(map(planner.work, plan.shapes)) - sum(map(planner.work, wanted.shapes))
         known.record(plan.shapes, wanted.shapes, waste)
         return plan
 
-    def _is_priced(self, plan: Plan) -> bool:
+    def _needs_costly_trace(self, plan: Plan) -> bool:
         """Only a gradient is compiled."""
         prices = (self.history.shapes.price(self.runner.costs.trace, s) for s in plan.shapes)
         return self.with_gradient and any(prices)
@@ -103,7 +107,7 @@ class Chooser:
             return True
         in_starts = sum(shape.positions for shape in plan.shapes if shape.is_start)
         at_once = in_starts + max(shape.positions for shape in plan.shapes if not shape.is_start)
-        return at_once + costs.sums <= len(batch) * len(batch[0].weights)
+        return at_once + costs.gradient_sum <= len(batch) * len(batch[0].weights)
 
     def _untrimmed(self) -> Choice:
         """Each batch keeps its width. It is split only if it is too large, and the model allows."""
@@ -134,6 +138,6 @@ class Chooser:
         return Planner(rows, self.runner.costs, memory, self.max_tokens, widest)
 
     def _warn(self, what: str, reason: str | None) -> None:
-        kind = type(self.runner.groups.model)
+        kind = type(self.runner.group_pass.model)
         message = f"For {kind.__module__}.{kind.__name__}, lm_value_and_grad {what}: {reason}."
         warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -46,7 +46,7 @@ def costs_of(model: nn.Module, checkpoint: bool) -> Costs:
         head=(2 + trained) * _size(head) / work,
         frozen=frozen / work,
         checkpoint=CHECKPOINT_WORK * block / work,
-        sums=int(gradients / (4 * vocabulary + held)),
+        gradient_sum=int(gradients / (4 * vocabulary + held)),
     )
 
 

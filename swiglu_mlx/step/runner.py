@@ -30,10 +30,14 @@ class Runner:
         self._generators = HostGenerators(model)
         self.costs = costs_of(model, checkpoint)
         self.allowed = Allowed(model, self._generators)
-        self.groups = GroupPass(model, lambda: self.allowed.frozen_blocks, make_room is not None)
-        self.compiled = Compiled(self.groups.value_and_grad, model, self._generators, enabled=True)
+        self.group_pass = GroupPass(
+            model, lambda: self.allowed.frozen_blocks, make_room is not None
+        )
+        self.compiled = Compiled(
+            self.group_pass.value_and_grad, model, self._generators, enabled=True
+        )
         self.memory = cache(self._new_memory)
-        self.is_restless = False
+        self.keeps_changing = False
 
     def _new_memory(self, with_gradient: bool) -> Memory:
         checkpoint_all = self._checkpoint and with_gradient
@@ -52,7 +56,7 @@ class Runners:
         self._were_new: deque[bool] = deque(maxlen=RECENT_CALLS)
 
     def current(self) -> Runner:
-        """A model that changes at most calls is restless: a trace or a trial would not last."""
+        """If the model changes at most calls, a trace or a trial would not last."""
         now = outline(self._model)
         index = next((i for i, (seen, _) in enumerate(self._kept) if seen == now), None)
         self._were_new.append(index is None)
@@ -61,6 +65,6 @@ class Runners:
         else:
             runner = self._kept[index][1]
             del self._kept[index]
-        runner.is_restless = index is None and sum(self._were_new) >= KEPT_RUNNERS
+        runner.keeps_changing = index is None and sum(self._were_new) >= KEPT_RUNNERS
         self._kept.append((now, runner))
         return runner

@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .switches import differentiating
+from .switches import in_backward_pass
 from .trees import arrays_in, map_arrays, structure_of, with_arrays
 
 Arrays = list[mx.array]
@@ -32,16 +32,16 @@ def with_vjp(
     structure = structure_of(inputs)  # MLX's rules miscount leaves that are not arrays
 
     def vjp(arrays: Arrays, d_output: Any, _: Any) -> Arrays:
-        return arrays_in(backward(*with_arrays(structure, arrays), d_output))
+        with in_backward_pass():
+            return arrays_in(backward(*with_arrays(structure, arrays), d_output))
 
     def run_plain(*arrays: mx.array) -> Arrays:
         return arrays_in((plain or forward)(*with_arrays(structure, arrays)))
 
     function = mx.custom_function(lambda arrays: forward(*with_arrays(structure, arrays)))
     function.vjp(in_this_context(vjp))
-    if not differentiating.is_on():
-        function.jvp(in_this_context(partial(_jvp, run_plain)))
-        function.vmap(in_this_context(partial(_vmap, run_plain)))
+    function.jvp(in_this_context(partial(_jvp, run_plain)))
+    function.vmap(in_this_context(partial(_vmap, run_plain)))
     return function(arrays_in(inputs))
 
 

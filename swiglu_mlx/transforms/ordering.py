@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from .autodiff import Arrays, in_this_context
-from .switches import differentiating
+from .switches import differentiating, in_backward_pass
 from .trees import arrays_in, with_arrays
 
 
@@ -18,7 +18,9 @@ def barrier(arrays: Arrays, *earlier: mx.array) -> Arrays:
     the results with the original. ``mx.depends`` is far cheaper, but has no vmap or jvp.
     """
     signals = list(map(mx.stop_gradient, earlier))
-    return mx.depends(arrays, signals) if differentiating.is_on() else _barrier(arrays, signals)
+    if differentiating.is_on() and in_backward_pass.is_on():  # a model's own code may use vmap
+        return mx.depends(arrays, signals)
+    return _barrier(arrays, signals)
 
 
 def delayed_until(tree: Any, *earlier: mx.array) -> Any:

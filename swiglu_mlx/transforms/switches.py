@@ -32,6 +32,8 @@ class Switch:
 exportable = Switch("exportable")
 # Each SwiGLU layer and patched MLP acts as if it had ``recompute=True``.
 recomputing = Switch("recomputing")
-# The caller takes the gradient of all that is trainable, with no vmap or jvp. So eval mode takes
-# the lean route too, and graphs are smaller.
+# The caller takes the gradient of all that is trainable, and takes no vmap or jvp of that. So eval
+# mode takes the lean route too, and graphs are smaller.
 differentiating = Switch("differentiating")
+# One of our own backward rules is running.
+in_backward_pass = Switch("in_backward_pass")

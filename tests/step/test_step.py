@@ -7,7 +7,7 @@ from mlx.utils import tree_flatten, tree_map
 from mlx_lm.tuner.trainer import default_loss
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from swiglu_mlx import lm_loss, lm_value_and_grad, patch
+from swiglu_mlx import SwiGLU, lm_loss, lm_value_and_grad, patch
 from swiglu_mlx.cli.measure import peak_bytes, relative_error
 from tests.step.support import (
     Bigram,
@@ -171,6 +171,20 @@ def test_a_model_in_eval_mode_takes_less_memory_than_stock():
     theirs = peak_bytes(lambda: stock(model, data), drained=True)
     patch(model)
     assert peak_bytes(lambda: lm_value_and_grad(model)(*data), drained=True) < theirs / 2
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_model_may_vmap_the_layer(recompute, checkpoint):
+    class EachRow(nn.Sequential):
+        def __call__(self, x):
+            return mx.vmap(self.layers[0])(x)
+
+    model = build()
+    model.layers[1].mlp = EachRow(
+        SwiGLU(32, 64, recompute=recompute, tile_tokens=recompute * 16 or None)
+    )
+    assert_matches_stock(lm_value_and_grad(model, checkpoint=checkpoint), model, uneven_batch())
 
 
 def test_nothing_of_a_call_outlives_its_results():

@@ -110,12 +110,18 @@ class Allowed:
         narrow, wide = self._fingerprint(NARROWEST), self._fingerprint(width)
         refusals = Refusals()
         if not wide or wide.ops not in [narrow and narrow.ops, *self._other_graphs_tried]:
-            refusals = self._current_trials().cutting(width)
+            refusals = self._current_trials().cutting(self._narrowest_like(width))
         if not (narrow and wide):
             return refusals._replace(trim="it cannot be traced, to see if their length matters")
         if not any(refusals):
             self._other_graphs_tried.append(wide.ops)
         return refusals if narrow.holds_at(wide) else refusals._replace(trim=DEPENDS_ON_LENGTH)
+
+    def _narrowest_like(self, width: int) -> int:
+        """A width that gives the same ops, so that a trial takes less memory."""
+        wide = self._fingerprint(width)
+        half = self._fingerprint(width // 2) if wide and width >= 2 * TRIAL_WIDTH else None
+        return self._narrowest_like(width // 2) if wide and half and half.ops == wide.ops else width
 
     def _take_fingerprint(self, width: int) -> Fingerprint | None:
         with self._generators.untouched():

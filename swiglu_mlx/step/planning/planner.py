@@ -26,12 +26,12 @@ class Costs(NamedTuple):
     head: float  # scoring one position
     frozen: float  # the part of a position's work that is in the frozen blocks
     checkpoint: float  # running one block again, for one position
-    sums: int = 0  # the positions whose memory equals that of a sum of the gradients
+    gradient_sum: int = 0  # the positions whose memory equals that of a sum of the gradients
 
     @property
     def has_large_gradients(self) -> bool:
         """As in full tuning, where a float32 copy of them would matter."""
-        return self.sums >= 64
+        return self.gradient_sum >= 64
 
 
 class Group(NamedTuple):
@@ -137,7 +137,8 @@ class Planner:
         return plan, loose
 
     def _ends(self, rows: Rows, offset: int, common: int) -> list[int]:
-        """Where a start for these rows might end. Its last target must be common to them too."""
+        """Where a start for these rows might end. They have ``common`` ids in common."""
+        # Its last target is one of those, and each row keeps a position of its own after it.
         last = min(common - 2, self.widest - MIN_WIDTH)
         recurs = offset == 0 and self.rows[rows[0]].starts_with(self.recurring)
         ends = [len(self.recurring)] if recurs else []

@@ -31,7 +31,8 @@ class Compiled:
             try:
                 before = self._generators.state()
                 result = self._compiled_for(shape)(*args)
-                self._enabled = self._generators.state() == before  # one use of a draw is right
+                # If the trace drew a number, this result is valid, but later calls would repeat it.
+                self._enabled = self._generators.state() == before
                 return result
             except BaseException as error:
                 self._compiled_for.cache_clear()  # MLX has kept the trace that failed

@@ -43,13 +43,13 @@ class GroupPass:
         shape: Shape,
         tokens: Tokens,
         past: State | None,
-        past_trains: list[bool],
+        past_needs_gradient: list[bool],
         frozen: Frozen | None,
     ) -> tuple[mx.array, Any, Arrays, State | None, Blanks]:
         """The loss, the gradients of the weights and of ``past``, and a start's state and blanks.
 
-        ``past`` is the state of the start that this group follows, and ``past_trains`` says which
-        of its arrays need a gradient. A start's gradients are valid once its blanks are filled.
+        ``past`` is the state of the start that this group follows. ``past_needs_gradient`` has a
+        flag for each of its arrays. A start's gradients are valid once its blanks are filled.
         """
         past_arrays = arrays_in(past)
         state: State | None = None
@@ -63,7 +63,7 @@ class GroupPass:
             repeated = arrays_in(for_rows(past, shape.rows))
             arrays = [
                 next(given).astype(array.dtype) if trains else array
-                for array, trains in zip(repeated, past_trains, strict=True)
+                for array, trains in zip(repeated, past_needs_gradient, strict=True)
             ]
             value, state = self._run(
                 weighted_loss, shape, tokens, with_arrays(past, arrays), frozen
@@ -71,7 +71,7 @@ class GroupPass:
             zero, blanks = awaiting_gradients(arrays_in(state))
             return value + zero if shape.is_start else value
 
-        trained_past = list(map(at_least_float32, compress(past_arrays, past_trains)))
+        trained_past = list(map(at_least_float32, compress(past_arrays, past_needs_gradient)))
         with preparing_gradients():
             differentiate = mx.value_and_grad(loss, argnums=(0, 1))
             value, (grads, d_past) = differentiate(self.model.trainable_parameters(), trained_past)

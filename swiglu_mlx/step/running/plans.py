@@ -64,12 +64,12 @@ class Run:
         self,
         groups: Sequence[Group],
         past: State | None,
-        past_trains: list[bool],
+        past_needs_gradient: list[bool],
         run_group: Callable[..., Any],
         sums: "_Sums",
     ) -> Arrays:
         """Add to ``sums`` the results of ``groups``. Return the gradient of the ``past`` that they
-        follow, for each of its arrays that ``past_trains`` marks."""
+        follow, for each of its arrays that ``past_needs_gradient`` marks."""
         # Each token's weight is its share of the whole batch, so the groups' results just add up.
         share = 1 / sum(row.counted(0) for row in self.rows)
         d_past: Arrays = []
@@ -77,7 +77,7 @@ class Run:
             tokens, _ = tokens_of(group, self.rows, share)
             frozen = self._frozen(group, past)
             loss, grads, d_own, state, blanks = run_group(
-                group.shape, tokens, past, past_trains, frozen
+                group.shape, tokens, past, past_needs_gradient, frozen
             )
             if group.followers:  # a start's backward pass waits for their gradient of its state
                 trains = [blank is not None for blank in blanks]

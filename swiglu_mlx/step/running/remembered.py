@@ -34,13 +34,13 @@ class Remembered:
         self._entries: dict[Key, Entry] = {}
         self._sources: dict[bool, tuple[GroupPass, list[mx.array]]] = {}  # by mode
 
-    def forget_if_stale(self, groups: GroupPass) -> None:
+    def forget_if_stale(self, group_pass: GroupPass) -> None:
         """A model that has changed in any other way than its trained weights gets a new pass."""
-        model, mode = groups.model, groups.model.training
+        model, mode = group_pass.model, group_pass.model.training
         frozen = list(compress(arrays_in(model), map(not_, trainable_flags(model))))
         source, arrays = self._sources.get(mode, (None, []))
-        if source is not groups or not are_the_same(arrays, frozen):
-            self._sources[mode] = groups, snapshot(frozen)
+        if source is not group_pass or not are_the_same(arrays, frozen):
+            self._sources[mode] = group_pass, snapshot(frozen)
             for key in [key for key in self._entries if key[0] == mode]:
                 self._drop(key)
 
@@ -51,39 +51,36 @@ class Remembered:
 
     def recall(
         self,
-        groups: GroupPass,
+        group_pass: GroupPass,
         rows: Sequence[Row],
         recurring: tuple[int, ...],
         group: Group,
         past: State | None,
     ) -> Frozen:
         """The frozen blocks' results for ``group``. They run only for the rows that are new."""
-        shape, mode = group.shape, groups.model.training
+        shape, mode = group.shape, group_pass.model.training
         members = [rows[i] for i in group.rows[: shape.rows]]
         keys = [(mode, row.ids[: shape.end if shape.is_start else row.width]) for row in members]
         known = {key: self._entries[key] for key in keys if key in self._entries}
         known = {key: entry for key, entry in known.items() if entry.offset <= shape.offset}
         self.positions_recalled += shape.width * sum(key in known for key in keys)
 
-        missing = [key for key in dict.fromkeys(keys) if key not in known]
-        state = known[keys[0]].state if shape.is_start and not missing else []
-        if shape.is_start and not state:  # lazy, so it costs nothing unless a follower is new
-            hidden, state = groups.run_frozen_blocks(shape, _ids(keys, shape), past)
-            recurs = keys[0][1] == recurring and not shape.offset
-            if missing or recurs:
-                known[keys[0]] = self._keep(
-                    keys[0], shape.offset, hidden[0], state if recurs else []
-                )
-        elif missing:
-            hidden, _ = groups.run_frozen_blocks(shape, _ids(missing, shape), past)
-            for key, line in zip(missing, hidden, strict=True):
+        if shape.is_start:
+            [key] = keys
+            if key in known and known[key].state:
+                return _padded(known[key], shape)[None], known[key].state
+            # This is lazy. If the start's output is known, it runs only for a follower that is new.
+            hidden, state = group_pass.run_frozen_blocks(shape, _ids(keys, shape), past)
+            recurs = key[1] == recurring and not shape.offset
+            if key not in known or recurs:
+                known[key] = self._keep(key, shape.offset, hidden[0], state if recurs else [])
+            return _padded(known[key], shape)[None], state
+
+        if new := [key for key in dict.fromkeys(keys) if key not in known]:
+            hidden, _ = group_pass.run_frozen_blocks(shape, _ids(new, shape), past)
+            for key, line in zip(new, hidden, strict=True):
                 known[key] = self._keep(key, shape.offset, line[: len(key[1]) - shape.offset], [])
-
-        def padded(entry: Entry) -> mx.array:
-            first, last = shape.offset - entry.offset, len(entry.hidden) - 1
-            return entry.hidden[mx.array([min(first + i, last) for i in range(shape.width)])]
-
-        return mx.stack([padded(known[key]) for key in keys]), state
+        return mx.stack([_padded(known[key], shape) for key in keys]), []
 
     def _keep(self, key: Key, offset: int, hidden: mx.array, state: State) -> Entry:
         # A slice would keep all of its source alive.
@@ -106,3 +103,9 @@ def _ids(keys: list[Key], shape: Shape) -> mx.array:
     lines = [list(ids[shape.offset :]) for _, ids in keys]
     width = min(shape.width, max(MIN_WIDTH, *map(len, lines)))
     return mx.array([line + [0] * (width - len(line)) for line in lines])
+
+
+def _padded(entry: Entry, shape: Shape) -> mx.array:
+    """The positions that ``shape`` covers. The last one is repeated, as zeros could give NaN."""
+    first, last = shape.offset - entry.offset, len(entry.hidden) - 1
+    return entry.hidden[mx.array([min(first + i, last) for i in range(shape.width)])]
