@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from itertools import compress
 from typing import Any
 
@@ -83,7 +84,8 @@ class Tiles:
     def __init__(
         self, fn: Callable[..., Any], shared: Any, tokens: Sequence[mx.array], tile: int | None
     ) -> None:
-        self.fn = fn
+        context = copy_context()  # a second run is a forward pass, though a backward one calls it
+        self.fn = lambda *args: context.copy().run(fn, *args)
         self.trainable = trainable_flags(shared)
         self.structure = structure_of(shared)
         self.slices = [slice(None)]

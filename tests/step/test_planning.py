@@ -16,7 +16,7 @@ COSTS = Costs(group=25, trace=25, head=0.1, frozen=1 / 3, checkpoint=1 / 64)  # 
 
 
 def linear(held, working):
-    return Curve(lambda width, _: Footprint(held * width, working * width), 4)
+    return Curve(lambda width, _: Footprint(held * width, working * width), 4, 4096)
 
 
 def memory():
