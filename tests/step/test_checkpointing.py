@@ -97,13 +97,18 @@ def test_compiled_checkpointing_replays_dropout_and_draws_anew_each_step():
     assert relative_error(*found) > 0.1
 
 
-def test_the_step_gives_the_same_gradients_under_dropout_with_and_without_it():
-    model, data = tiny_models.adapted(tiny_models.build(), dropout=0.3), tiny_models.uneven_batch()
-    results = []
+def test_the_step_gives_the_same_gradients_under_dropout_in_less_memory():
+    model = tiny_models.adapted(tiny_models.build(num_hidden_layers=6), dropout=0.3)
+    data, results, peaks = tiny_models.uneven_batch(), [], []
+    mx.eval(model.state, data)
     for checkpoint in (False, True):
+        step = lm_value_and_grad(model, checkpoint=checkpoint)
         mx.random.seed(1)
-        results.append(lm_value_and_grad(model, checkpoint=checkpoint)(*data))
+        results.append(step(*data))
+        mx.eval(results)
+        peaks.append(peak_bytes(lambda step=step: step(*data), drained=True))
     assert_close(*results)
+    assert peaks[1] < peaks[0] / 2
 
 
 def test_a_block_may_take_keywords_and_return_any_tree():
