@@ -1,9 +1,11 @@
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
 
 from swiglu_mlx import device
 from swiglu_mlx.step.running import attention
 from swiglu_mlx.step.running.attention import differentiable_attention
+from swiglu_mlx.step.running.checkpointing import checkpointing
 from tests.support import architectures
 from tests.support.compare import assert_close
 from tests.support.gradients import through_a_cache
@@ -64,3 +66,42 @@ def test_sinks_and_added_masks_get_their_gradients(on_metal, mask_shape):
 
     found = on_metal(lambda: mx.value_and_grad(loss)(arrays))
     assert_close(found, mx.value_and_grad(loss)(arrays))
+
+
+ROPE = mx.fast.rope
+
+
+def rope_as_a_gpu_does(x, *args, freqs=None, **options):
+    refused = mx.custom_function(lambda same: same)
+
+    @refused.vjp
+    def _(*_):
+        raise RuntimeError("a GPU has no such backward pass")
+
+    return ROPE(x, *args, freqs=None if freqs is None else refused(freqs), **options)
+
+
+def test_blocks_with_their_own_rope_frequencies_can_be_checkpointed(on_metal, monkeypatch):
+    scaling = {"rope_type": "llama3", "factor": 8.0}
+    model = adapted(architectures.build("llama", rope_scaling=scaling))
+    ids = mx.random.randint(0, VOCABULARY, (2, 12))
+    gradients = nn.value_and_grad(model, lambda: model(ids).sin().sum())
+    expected = gradients()
+
+    def checkpointed():
+        with checkpointing(model.layers):
+            return gradients()
+
+    monkeypatch.setattr(mx.fast, "rope", rope_as_a_gpu_does)
+    assert_close(on_metal(checkpointed), expected)
+
+
+def test_trained_rope_frequencies_get_no_silent_zero(on_metal, monkeypatch):
+    def loss(freqs):
+        x = mx.ones((1, 1, 3, 4))
+        return mx.fast.rope(
+            x, 4, traditional=False, base=None, scale=1, offset=0, freqs=freqs
+        ).sum()
+
+    monkeypatch.setattr(mx.fast, "rope", rope_as_a_gpu_does)
+    assert mx.isnan(on_metal(lambda: mx.grad(loss)(mx.ones(2)))).all()

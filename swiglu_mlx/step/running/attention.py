@@ -1,7 +1,7 @@
-"""Gradients for the attention calls on which Metal's fused backward pass raises."""
+"""Gradients for the attention calls on which a GPU's fused backward pass raises."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,14 +17,30 @@ MIN_FUSED_QUERIES = 9  # fewer go to the kernels for decoding, which have no bac
 SCORES_PER_TILE = 2**25
 
 
-def differentiable_attention() -> AbstractContextManager[None]:
+@contextmanager
+def differentiable_attention() -> Iterator[None]:
     """Inside, attention has a gradient on Metal even with sinks, as in gpt-oss, or few queries.
 
     Enter it around the whole ``value_and_grad`` call, as checkpointed blocks run again in it.
     """
-    if device.gpu_backend() != "metal":
-        return nullcontext()
-    return replacing(mx.fast, "scaled_dot_product_attention", _attention)
+    with ExitStack() as stack:
+        if device.gpu_backend():
+            stack.enter_context(replacing(mx.fast, "rope", _rope))
+        if device.gpu_backend() == "metal":
+            stack.enter_context(replacing(mx.fast, "scaled_dot_product_attention", _attention))
+        yield
+
+
+def _rope(rope: Callable[..., mx.array], *args: Any, freqs: Any = None, **options: Any) -> mx.array:
+    """Checkpointing differentiates all of a block's arrays. For ``freqs``, a GPU would raise."""
+    if freqs is None:
+        return rope(*args, **options)
+    return _with_nan_gradient(rope(*args, freqs=mx.stop_gradient(freqs), **options), freqs)
+
+
+# Nothing reads that gradient unless the frequencies train, and then a zero would pass for right.
+_with_nan_gradient: Any = mx.custom_function(lambda out, freqs: out)
+_with_nan_gradient.vjp(lambda inputs, d_out, _: (d_out, mx.nan * inputs[1]))
 
 
 def _attention(
