@@ -162,10 +162,13 @@ def test_dropout_in_the_head_gets_the_gradient_of_its_own_masks():
     assert at(0)[1] != pytest.approx(at(0, seed=2)[1], rel=0.05)
 
 
-def test_dropout_in_the_head_draws_new_masks_at_each_call():
-    model, data = adapted(build(), dropout=0.5, keys=["lm_head"]), batch(length=23)
-    first, second = (step(model, lm_loss, data)[0][0].item() for _ in range(2))
-    assert first != second
+def test_the_tiles_use_up_their_random_numbers():
+    dropout, ones = nn.Dropout(0.5), mx.ones((64, 8))
+    first, second = (
+        loss.weighted_sum(lambda f, x: f(x).sum(1), dropout, ones, weights=mx.arange(64), tile=32)
+        for _ in range(2)
+    )
+    assert first.item() != second.item()
 
 
 def test_the_model_and_the_generator_are_left_as_stock_leaves_them():

@@ -203,17 +203,25 @@ def test_nothing_of_a_call_outlives_its_results():
         gc.enable()
 
 
-@pytest.mark.parametrize("rows", [2, 24])
+@pytest.mark.parametrize("rows", [2, 40])
 def test_full_tuning_never_takes_more_memory_than_stock(rows):
     """The weights outweigh a small batch, which a sum of gradients would then make worse."""
-    model = build(hidden_size=128, intermediate_size=1024, num_hidden_layers=6)
-    lengths = mx.array([[1, 64], [1, 8]] * (rows // 2))
-    data = mx.random.randint(0, VOCABULARY, (rows, 65)), lengths
+    model = build(hidden_size=256, intermediate_size=512, num_hidden_layers=6)
+    lengths = mx.array([[1, 16], [1, 8]] * (rows // 2))
+    data = mx.random.randint(0, VOCABULARY, (rows, 17)), lengths
     mx.eval(model.state, data)
-    theirs = peak_bytes(lambda: stock(model, data), drained=True)
+
+    def use_up(step):
+        """As an optimizer does, from the last block down, so that they are never all held."""
+        grads = tree_flatten(step(*data)[1])
+        while grads:
+            mx.eval(grads.pop()[1].sum())
+
+    theirs = peak_bytes(lambda: use_up(lambda *data: stock(model, data)), drained=True)
     patch(model)
-    step = lm_value_and_grad(model, max_tokens=64)
-    assert peak_bytes(lambda: step(*data), drained=True) < theirs
+    step = lm_value_and_grad(model, max_tokens=8 * rows)
+    use_up(step)
+    assert peak_bytes(lambda: use_up(step), drained=True) < theirs
 
 
 @pytest.mark.parametrize(
