@@ -39,6 +39,7 @@ class Tape(NamedTuple):
 
     ops: list[Op]
     held: set[int]  # the ids of the arrays that are still held afterwards
+    freed: dict[int, int]  # the bytes that an array of an earlier tape frees, by its id
 
 
 def record(fn: Callable[..., Any], *args: Any) -> Tape:
@@ -55,13 +56,17 @@ def pretend_eval(*trees: Any) -> bytes:
 
 
 def read_tape(text: bytes) -> Tape:
-    ops, held = json.loads(text)
-    return Tape([_read_op(*op) for op in ops], set(held))
+    ops, held, freed = json.loads(text)
+    return Tape([_read_op(*op) for op in ops], set(held), dict(freed))
 
 
 def keep(id: int, owner: int, size: int) -> None:
     """While that array of the latest tape is held, count the buffer of ``owner`` as in use."""
     _library().keep(id, owner, size)
+
+
+def forget_kept() -> None:
+    _library().forget_kept()
 
 
 def kept_bytes() -> int:

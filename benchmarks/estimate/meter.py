@@ -23,7 +23,7 @@ class Meter:
     """Most of its methods stand in for MLX's functions of the same names."""
 
     def __init__(self) -> None:
-        self._others = graph.kept_bytes()  # what earlier meters' arrays still hold
+        graph.forget_kept()  # arrays of an earlier meter may still be held
         self._limit = 2**60
         self.restart()
 
@@ -40,7 +40,7 @@ class Meter:
         return self._latest_peak
 
     def get_active_memory(self) -> int:
-        return graph.kept_bytes() - self._others
+        return graph.kept_bytes()
 
     def set_memory_limit(self, limit: int) -> int:
         before, self._limit = self._limit, limit

@@ -53,6 +53,7 @@ class _Encoder:
         self.cost, self.in_flight, self.room = Cost(), in_flight, room
         self.readers = Counter(array.id for op in tape.ops for array in op.inputs)  # still to come
         self.readers.update(tape.held)
+        self.freed = tape.freed
         self.earlier: dict[int, Buffer] = {}  # of the arrays that were evaluated beforehand
         self.arrays: dict[int, Stored] = {}
         self.live, self.live_by_op = 0, Counter[Label]()
@@ -184,7 +185,7 @@ class _Encoder:
 
     def _find(self, array: Array) -> Stored:
         if array.id not in self.arrays:
-            size = math.prod(array.shape) * array.itemsize
+            size = self.freed.get(array.id, 0)
             buffer = self.earlier[array.id] = Buffer(size, EARLIER, holders=1)
             self.arrays[array.id] = Stored(buffer, row_major(array.shape), array.itemsize)
         return self.arrays[array.id]

@@ -68,6 +68,8 @@ def must_copy(kind: str, position: int, layout: Layout) -> bool:
         return position < 2 and not layout.is_matrix()
     if kind in QUANTIZED_MATMULS:
         return position == 0 and not layout.is_row_major()
+    if kind == "RoPE" and len(layout.shape) == 4:  # it also reads tokens of whole heads in place
+        return not (layout.is_row_major() or layout.transposed([0, 2, 1, 3]).is_row_major())
     return kind in READ_ROWS and not layout.is_row_major()
 
 

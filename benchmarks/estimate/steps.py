@@ -86,7 +86,6 @@ def estimate(job: Job, who: str) -> Cost:
     A run under a memory limit counts from its very start. Any other leaves out what its first step
     tries out. Call it only in a process that computes nothing else: see ``pretend_metal``.
     """
-    gc.collect()
     windows = job.windows()
     limit = {"memory_limit": int(job.memory_limit * 2**30)} if job.memory_limit else {}
     with pretend_metal() as meter:

@@ -190,6 +190,18 @@ def test_mlx_counts_the_memory_that_metal_would():
         assert (mx.get_active_memory(), mx.get_peak_memory()) == (SIZE, 2 * SIZE)
 
 
+def test_dropping_an_earlier_view_frees_nothing():
+    x = given()
+    with pretend_metal():
+        kept = x @ x
+        view = kept.T
+        mx.eval(view)
+        later = mx.exp(view) @ x
+        del view
+        mx.eval(later)
+        assert (mx.get_active_memory(), mx.get_peak_memory()) == (2 * SIZE, 3 * SIZE)
+
+
 def test_above_its_memory_limit_mlx_waits_for_the_gpu():
     x, size = given(8192, 8192), 4 * 8192**2
     with pretend_metal():
