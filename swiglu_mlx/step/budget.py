@@ -52,7 +52,8 @@ class Budget:
         trained = trainable_arrays(self._model) if with_gradient else []
         gradients = sum(array.nbytes for array in trained)
         in_float32_twice = 8 * sum(array.size for array in trained)
-        sums = gradients if runner.costs.has_large_gradients else in_float32_twice
+        # Large gradients are added to those of the first group, each as it is computed.
+        sums = 0 if runner.costs.has_large_gradients else in_float32_twice
         alone = free - gradients
         return Room(alone, alone - sums, remember * REMEMBERED_SHARE * self.limit)
 

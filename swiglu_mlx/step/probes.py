@@ -14,7 +14,7 @@ from ..lm.trunk import blocks_of, run_model
 from ..transforms.autodiff import Arrays
 from ..transforms.calls import intercepting
 from ..transforms.trees import arrays_in, snapshot, trainable_arrays, with_trainable_arrays
-from .costs import vocabulary_of
+from .costs import costs_of, vocabulary_of
 from .planning.memory import FIRST_WIDTHS, Curve, Curves, Footprint
 from .planning.shapes import Shape
 from .running.caches import new_caches, state_of
@@ -74,6 +74,7 @@ class Probes:
         ids = random_ids(1, width, vocabulary_of(twin))
         if not sampled:  # the head may score more positions than a model allows in one row
             ids = ids.reshape(-1, FIRST_WIDTHS[0])
+        are_large = costs_of(twin, checkpoint=False).has_large_gradients
         self._make_room(expected)
         with self._generators.untouched(), queueing_up_to(0):
             before = settled_bytes()
@@ -82,6 +83,8 @@ class Probes:
             loss, grads = step(shape, ids)
             mx.eval(loss)  # while the gradients wait, so does all that they need
             held = max(0, settled_bytes() - before) if sampled else 0
+            while grads and are_large:  # the budget counts them, so here each is dropped in turn
+                mx.eval(grads.pop())
             mx.eval(grads)
             mx.synchronize()
             return Footprint(held / max(1, sampled), max(0, mx.get_peak_memory() - before - held))
