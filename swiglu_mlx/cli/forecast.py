@@ -37,8 +37,8 @@ def describe(model: nn.Module, rows: list[Row], options: Any, limit: int) -> Ite
         f"  it has {forecast.checkpointed} of {forecast.blocks} blocks checkpointed, "
         f"for {forecast.extra_work:.0%} more work"
     )
-    if at_full_speed := step.longest_row(longest, at_full_speed=True):
-        count = sum(length <= at_full_speed for length in lengths)
+    at_full_speed = step.longest_row(longest, at_full_speed=True)
+    if count := sum(length <= at_full_speed for length in lengths):
         yield f"  the {count:,} rows of up to {at_full_speed:,} tokens run at full speed"
 
 

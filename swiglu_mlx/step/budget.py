@@ -51,9 +51,8 @@ class Budget:
         free = runner.memory(with_gradient).room_to_learn = self.limit - self._in_use
         trained = trainable_arrays(self._model) if with_gradient else []
         gradients = sum(array.nbytes for array in trained)
-        in_float32_twice = 8 * sum(array.size for array in trained)
-        # Large gradients are added to those of the first group, each as it is computed.
-        sums = 0 if runner.costs.has_large_gradients else in_float32_twice
+        # Sums are in float32, but large gradients are added to the first group's as they come.
+        sums = 0 if runner.costs.has_large_gradients else 4 * sum(array.size for array in trained)
         alone = free - gradients
         return Room(alone, alone - sums, remember * REMEMBERED_SHARE * self.limit)
 
