@@ -69,7 +69,8 @@ def _number(figure: float | None, unit: float) -> str:
     if figure is None:
         return "-"
     value = figure / unit
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+    places = 0 if value >= 100 else 1 if value >= 10 else 2 if value >= 0.1 else 3
+    return f"{value:,.{places}f}"
 
 
 def _line(label: str, figures: list[str]) -> str:
