@@ -14,7 +14,6 @@ from . import GIB, ROOT, in_workers, markdown
 
 CASES = {
     "Llama-3-8B, 4-bit": Job("Llama-3-8B", bits=4),
-    "Llama-3-8B, 4-bit, checkpointed": Job("Llama-3-8B", bits=4, checkpoint=True),
     "Llama-3-8B, 4-bit, 256 tokens": Job("Llama-3-8B", bits=4, tokens=256),
     "Qwen3-0.6B, bfloat16": Job("Qwen3-0.6B"),
     "Llama-3.2-3B, float16": Job("Llama-3.2-3B", dtype="float16"),
@@ -40,7 +39,8 @@ FIT_LENGTHS = {
 # Each column's contender, batch and checkpointing, and its line in the plot.
 FIT_MODES = {
     "ours": ("ours", 4, False, "#0072b2"),
-    "ours, checkpointed": ("ours", 4, True, "#0072b2"),
+    # At batch 4 the estimate would be too low: docs/benchmarks.md says why.
+    "ours, batch 1, checkpointed": ("ours", 1, True, "#0072b2"),
     "mlx-lm": ("mlx-lm", 4, False, "#d55e00"),
     "mlx-lm, batch 1": ("mlx-lm", 1, False, "#e69f00"),
     "mlx-lm, batch 1, checkpointed": ("mlx-lm", 1, True, "#e69f00"),
