@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import mlx.nn as nn
+from mlx.utils import tree_flatten
 
 from ..lm.trunk import blocks_of
 from ..transforms.trees import arrays_in, trainable_arrays
@@ -46,8 +47,14 @@ def costs_of(model: nn.Module, checkpoint: bool) -> Costs:
         head=(2 + trained) * _size(head) / work,
         frozen=frozen / work,
         checkpoint=CHECKPOINT_WORK * block / work,
-        gradient_sum=int(gradients / (4 * vocabulary + held)),
+        gradient_sum=int(gradients / (4 * vocabulary + held)) if _trains_a_matrix(model) else 0,
     )
+
+
+def _trains_a_matrix(model: nn.Module) -> bool:
+    """One of the model's own, and not just adapters."""
+    trained = tree_flatten(model.trainable_parameters())
+    return any(path.endswith("weight") and array.ndim > 1 for path, array in trained)
 
 
 def vocabulary_of(model: nn.Module) -> int:

@@ -26,7 +26,7 @@ class Costs(NamedTuple):
     head: float  # scoring one position
     frozen: float  # the part of a position's work that is in the frozen blocks
     checkpoint: float  # running one block again, for one position
-    gradient_sum: int = 0  # the positions whose memory equals that of a sum of the gradients
+    gradient_sum: int = 0  # in full tuning, how many positions take as much memory as a sum does
 
     @property
     def has_large_gradients(self) -> bool:
