@@ -53,7 +53,7 @@ def costs_of(model: nn.Module, checkpoint: bool) -> Costs:
 
 def _trains_a_matrix(model: nn.Module) -> bool:
     """One of the model's own, and not just adapters."""
-    trained = tree_flatten(model.trainable_parameters())
+    trained: Any = tree_flatten(model.trainable_parameters())
     return any(path.endswith("weight") and array.ndim > 1 for path, array in trained)
 
 
