@@ -18,7 +18,7 @@ from .options import DECISIVE
 from .stock import one_line_errors, refuse
 
 CONFIG, ADAPTERS, STATE = "adapter_config.json", "adapters.safetensors", "run_state.safetensors"
-VERSION = 1  # of STATE, which docs/mlx-lm.md describes
+VERSION = 1  # of STATE, which docs/design.md describes
 
 
 class Snapshot(NamedTuple):

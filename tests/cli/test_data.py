@@ -220,6 +220,7 @@ def test_data_sets_from_the_hub_are_joined_and_masked(lora, tokenizer, monkeypat
 
 def test_the_examples_and_each_format_in_the_docs_load(rows_of):
     root = Path(__file__).parents[2]
-    formats = re.search(r"```json\n(.*?)```", (root / "docs/mlx-lm.md").read_text(), re.DOTALL)[1]
+    page = (root / "docs/fine-tuning.md").read_text()
+    formats = re.search(r"```json\n(.*?)```", page, re.DOTALL)[1]
     assert len(rows_of(formats.encode())) == 4
     assert len(rows_of((root / "examples/lighthouse/train.jsonl").read_bytes())) == 32
