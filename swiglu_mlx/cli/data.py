@@ -3,7 +3,8 @@
 import json
 import math
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby, islice
+from copy import deepcopy
+from itertools import chain, count, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -56,17 +57,27 @@ def _from_hub(options: Any, tokenizer: Any) -> Any:
     """The splits, fetched by mlx-lm."""
 
     def create_dataset(records: Any, _tokenizer: Any, features: Any) -> Iterator[Row]:
+        if isinstance(records, dict):  # with no split named, mlx-lm loads them all
+            refuse("--test needs a test_split in hf_dataset")
         name = f"the {records.split} split of {getattr(features, 'path', options.data)}"
-        placed = ((f"{name}, row {number}", record) for number, record in enumerate(records, 1))
+        places = (f"{name}, row {number}" for number in count(1))
+        placed = zip(places, map(_without_nulls, records), strict=False)
         return _rows(placed, tokenizer, options, features)
 
     with rebound(stock, create_dataset=create_dataset, ConcatenatedDataset=chain.from_iterable):
         if getattr(options, "hf_dataset", None):
             with one_line_errors("load hf_dataset"):
-                return stock.load_custom_hf_dataset(options, tokenizer)
+                return stock.load_custom_hf_dataset(deepcopy(options), tokenizer)  # it edits them
         action = f"find the data: there is no folder {options.data!r}, nor does that name load"
         with one_line_errors(f"{action} from Hugging Face"):
             return stock.load_hf_dataset(options.data, tokenizer, options)
+
+
+def _without_nulls(value: Any) -> Any:
+    """A column of objects gives each of them the keys of all, so a call gains others' arguments."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 
 def _rows(
@@ -134,9 +145,9 @@ def recurs(rows: list[Row], options: Any) -> bool:
     return start * len(rows) >= _WORTHWHILE_START * sum(len(row.ids) for row in rows)
 
 
-def sample(rows: list[Row], options: Any, count: int) -> list[list[Row]]:
-    """The same ``count`` batches each time, or all of them if that is -1."""
-    return next(epochs(rows, options))[: None if count == -1 else count]
+def sample(rows: list[Row], options: Any, most: int) -> list[list[Row]]:
+    """The same batches each time: at ``most`` so many, or all of them if that is -1."""
+    return next(epochs(rows, options))[: None if most == -1 else most]
 
 
 def padded(rows: list[Row], max_length: int) -> Batch:

@@ -24,7 +24,7 @@ from .rows import Row
 from .saving import Folder
 from .stock import load_model, one_line_errors, refuse
 from .trainable import build_optimizer, is_quantized, make_trainable
-from .training import Tally, Trainer
+from .training import Totals, Trainer
 
 
 def main(argv: Sequence[str]) -> int:
@@ -67,7 +67,7 @@ def _run(options: Any, limit: int, peak: memory.Peak) -> int:
     try:
         if options.train:
             _train(trainer, splits, Folder(options, data.fingerprint(splits["train"], tokenizer)))
-        tested = _test(trainer, splits["test"]) if options.test else Tally()
+        tested = _test(trainer, splits["test"]) if options.test else Totals()
     except KeyboardInterrupt:
         rprint(f"Interrupted after {trainer.iteration} iterations.")
         return 128 + (trainer.signals.received or signal.SIGINT)
@@ -99,7 +99,7 @@ def _train(trainer: Trainer, splits: dict[str, list[Row]], folder: Folder) -> No
         refuse("no token counted in these iterations, so nothing was saved")
 
 
-def _test(trainer: Trainer, rows: list[Row]) -> Tally:
+def _test(trainer: Trainer, rows: list[Row]) -> Totals:
     batches = data.sample(rows, trainer.options, trainer.options.test_batches)
     with tqdm(total=len(batches), desc="Calculating loss...", disable=trainer.rank > 0) as bar:
         tested = trainer.evaluate(batches, bar.update)
@@ -107,7 +107,7 @@ def _test(trainer: Trainer, rows: list[Row]) -> Tally:
     return tested
 
 
-def _print_summary(work: Tally, step: Any, peak: memory.Peak) -> None:
+def _print_summary(work: Totals, step: Any, peak: memory.Peak) -> None:
     rprint(f"Peak memory: {peak.note() / 2**20:,.0f} MiB")
     if work.tokens and (given := step.positions_given):
         rprint(

@@ -42,11 +42,14 @@ _SWITCHES = (
     *("train", "test", "resume", "mask_prompt", "assistant_only"),
     *("grad_checkpoint", "recompute", "trust_remote_code"),
 )
+_AMOUNTS = ("learning_rate", "scale", "dropout")
 _LEAST = {
     **dict.fromkeys(("iters", "batch_size", "grad_accumulation_steps"), 1),
     **dict.fromkeys(("steps_per_report", "steps_per_eval", "save_every"), 1),
     **dict.fromkeys(("num_layers", "val_batches", "test_batches"), -1),
     "max_seq_length": 2,
+    "seed": 0,
+    "rank": 1,
 }
 
 
@@ -118,12 +121,16 @@ def _check(options: argparse.Namespace) -> None:
     for name in _SWITCHES:
         if (value := getattr(options, name)) not in (True, False, None):
             refuse(f"expected {name} to be true or false, received {value!r}")
-    for name, least in _LEAST.items():
-        if not isinstance(value := getattr(options, name), int) or value < least:
+    for name, value in (vars(options) | (options.lora_parameters or {})).items():
+        if name in _LEAST and not (isinstance(value, int) and value >= _LEAST[name]):
+            least = _LEAST[name]
             refuse(f"expected {name} to be a whole number of at least {least}, received {value!r}")
-    for name, value in (options.lora_parameters or {}).items():
-        if name != "keys" and not isinstance(value, int | float):
-            refuse(f"expected lora_parameters' {name} to be a number, received {value!r}")
+        if name in _AMOUNTS and not (isinstance(value, int | float) and value >= 0):
+            refuse(f"expected {name} to be a number of at least 0, received {value!r}")
+        if name == "keys" and not isinstance(value, list | None):
+            refuse(f"expected lora_parameters' keys to be a list, received {value!r}")
+    if options.test and not options.test_batches:
+        refuse("expected test_batches of at least 1, or -1 for all, received 0")
     limit = options.memory_limit
     if limit is not None and not (isinstance(limit, int | float) and 0 < limit < math.inf):
         refuse(f"expected memory_limit to be a positive number of GiB, received {limit!r}")
@@ -138,6 +145,6 @@ def _refuse_overruled(flags: argparse.Namespace, options: argparse.Namespace) ->
         refuse("--learning-rate would be ignored, as the config has lr_schedule")
     if options.memory_limit and options.recompute is False:
         refuse("--memory-limit could not be kept with --no-recompute")
-    relative = options.optimizer_config.get("adafactor", {}).get("relative_step", True)
+    relative = (options.optimizer_config.get("adafactor") or {}).get("relative_step", True)
     if flags.learning_rate is not None and options.optimizer == "adafactor" and relative:
         refuse("--learning-rate would be ignored, unless Adafactor's relative_step is false")

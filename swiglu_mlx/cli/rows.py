@@ -87,7 +87,8 @@ def _chat(messages: list[Message], tools: Any, tokenizer: Any, options: Any) -> 
             raise ValueError(f"expected one of the roles {', '.join(_ROLES)}, received {role!r}")
     if not roles or (options.assistant_only and "assistant" not in roles):
         raise ValueError("no message has the role 'assistant'")
-    render = partial(tokenizer.apply_chat_template, tools=_decoded(tools), tokenize=False)
+    offered = _decoded(tools) or None  # some templates would announce an empty list
+    render = partial(tokenizer.apply_chat_template, tools=offered, tokenize=False)
     if any("tool_calls" in message for message in messages):
         messages = _with_arguments_for(render, messages)
     text, spans = render(messages), None

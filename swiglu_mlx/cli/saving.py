@@ -52,6 +52,8 @@ class Folder:
     def claimed(self) -> Iterator[None]:
         """Inside, the folder is known to take files, and no other run may use it."""
         json.dumps(vars(self._options))  # a config that cannot be saved fails now
+        if self._options.resume and not (state := self.path / STATE).exists():
+            refuse(f"there is no {state} to resume. --resume-adapter-file takes weights alone")
         with ExitStack() as undo:
             if self._writes:
                 with one_line_errors(f"write to {self.path}"):
@@ -69,8 +71,6 @@ class Folder:
     def read_state(self) -> tuple[dict[str, mx.array], dict[str, Any]]:
         """The flattened arrays and the progress last saved, if this run continues that one."""
         path = self.path / STATE
-        if not path.exists():
-            refuse(f"there is no {path} to resume. --resume-adapter-file takes weights alone")
         with one_line_errors(f"read {path}"):
             arrays, metadata = cast(Any, mx.load(path, return_metadata=True))
             mx.eval(arrays)
@@ -107,7 +107,7 @@ class Folder:
     def refuse_as_not_finite(self, subject: str) -> NoReturn:
         refuse(
             f"{subject} not finite, so {self.path} is left as it was last saved. "
-            "Try a lower learning rate, or bfloat16 in place of float16"
+            "Try a new run with a lower learning rate, or with bfloat16 in place of float16"
         )
 
     def _write(self, files: dict[str, Any], metadata: dict[str, str]) -> None:

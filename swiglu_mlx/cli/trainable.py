@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
-from mlx.utils import tree_flatten, tree_map
+from mlx.utils import tree_flatten
 from mlx_lm.tuner.dora import DoRALinear
 from mlx_lm.tuner.utils import build_schedule, linear_to_lora_layers
 
@@ -50,7 +50,7 @@ def build_optimizer(options: Any) -> Any:
     name = options.optimizer.lower()
     with one_line_errors(f"build the optimizer {name!r}"):
         rate = build_schedule(options.lr_schedule) if options.lr_schedule else options.learning_rate
-        return _OPTIMIZERS[name](learning_rate=rate, **options.optimizer_config.get(name, {}))
+        return _OPTIMIZERS[name](learning_rate=rate, **options.optimizer_config.get(name) or {})
 
 
 def _add_adapters(model: nn.Module, options: Any) -> None:
@@ -72,8 +72,8 @@ def _load_weights(model: nn.Module, path: str) -> None:
     with one_line_errors(f"read {path}"):
         weights: Any = mx.load(path)
         mx.eval(weights)  # the file may be moved later
-    shapes = dict(tree_flatten(model.trainable_parameters()))
-    shapes = tree_map(lambda array: array.shape, shapes)
+    trained: Any = tree_flatten(model.trainable_parameters())
+    shapes = {name: array.shape for name, array in trained}
     if strays := sorted(name for name, array in weights.items() if shapes.get(name) != array.shape):
         refuse(
             f"{path} has {len(strays)} arrays that this run does not train, or not in that shape, "

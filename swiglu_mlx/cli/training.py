@@ -27,7 +27,7 @@ from .updates import Updater
 
 
 @dataclass(frozen=True)
-class Tally:
+class Totals:
     """Sums over some batches, and over all ranks."""
 
     batches: int = 0
@@ -35,8 +35,8 @@ class Tally:
     summed_loss: float = 0.0
     seconds: float = 0.0
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*map(operator.add, vars(self).values(), vars(other).values()))
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(*map(operator.add, vars(self).values(), vars(other).values()))
 
     @property
     def loss(self) -> float:
@@ -55,7 +55,7 @@ class Trainer:
         self.model, self.step, self.options, self.peak = model, step, options, peak
         self.rank, self.signals = mx.distributed.init().rank(), Signals()
         self.iteration = self.tokens = 0
-        self.trained = Tally()
+        self.trained = Totals()
 
     def train(
         self, splits: dict[str, list[Row]], optimizer: Any, folder: Folder, callback: Any
@@ -73,23 +73,23 @@ class Trainer:
 
     def evaluate(
         self, batches: list[list[Row]], advance: Callable[[], Any], recurs: bool = False
-    ) -> Tally:
+    ) -> Totals:
         self.model.eval()
         self.step.remember = recurs
-        total = Tally()
+        total = Totals()
         with replaying(current_key()):  # so that training draws the same numbers without this
             for rows in batches:
                 start = time.perf_counter()
                 batch, weights = data.padded(rows, self.options.max_seq_length)
                 with self.signals.interruptible():
                     loss, tokens = map(float, self.step.loss(batch, weights=weights))
-                total += Tally(1, *self._over_ranks(loss, tokens), self._finish(start))
+                total += Totals(1, *self._over_ranks(loss, tokens), self._finish(start))
                 advance()
                 self._stop_if_asked()
         return total
 
     def _loop(self, train: list[Row], valid: list[Row]) -> None:
-        options, recent, recurs = self.options, Tally(), data.recurs(train, self.options)
+        options, recent, recurs = self.options, Totals(), data.recurs(train, self.options)
         every_batch = chain.from_iterable(data.epochs(train, options))
         batches = islice(every_batch, self.iteration, options.iters)
         while window := list(islice(batches, options.grad_accumulation_steps)):
@@ -103,13 +103,13 @@ class Trainer:
             self._advance(len(window))
             if recent.tokens and (last or _passes(options.steps_per_report, before, after)):
                 self._report(recent)
-                recent = Tally()
+                recent = Totals()
             if self.tokens and _passes(options.save_every, before, after):
                 self.folder.save(copy := f"{after:07d}_{ADAPTERS}")
                 self.display.report_save(Path(copy))
             self._stop_if_asked()
 
-    def _learn(self, window: list[list[Row]], recurs: bool) -> Tally:
+    def _learn(self, window: list[list[Row]], recurs: bool) -> Totals:
         start = time.perf_counter()
         self.model.train()
         self.step.remember = recurs
@@ -128,9 +128,9 @@ class Trainer:
             self.updater.update(grads, float(own_tokens) / tokens, seed=self.iteration)
         if self.tokens:
             self.folder.unsaved = self._snapshot()
-        tally = Tally(len(window), tokens, summed_loss, self._finish(start))
-        self.trained += tally
-        return tally
+        totals = Totals(len(window), tokens, summed_loss, self._finish(start))
+        self.trained += totals
+        return totals
 
     def _over_ranks(self, loss: float, tokens: float) -> tuple[int, float]:
         counts, losses = zip(*_from_each_rank([tokens, loss * tokens]), strict=True)
@@ -156,13 +156,13 @@ class Trainer:
         if not (batches := data.sample(rows, self.options, self.options.val_batches)):
             return
         with self.display.val_task(len(batches)) as advance:
-            tally = self.evaluate(batches, advance, recurs=True)
-        self.display.report_val(shown_iteration, tally.loss, tally.seconds)
+            totals = self.evaluate(batches, advance, recurs=True)
+        self.display.report_val(shown_iteration, totals.loss, totals.seconds)
         self.callback.on_val_loss_report(
-            {"iteration": shown_iteration - 1, "val_loss": tally.loss, "val_time": tally.seconds}
+            {"iteration": shown_iteration - 1, "val_loss": totals.loss, "val_time": totals.seconds}
         )
 
-    def _report(self, recent: Tally) -> None:
+    def _report(self, recent: Totals) -> None:
         speed = recent.tokens / recent.seconds
         self.display.report_train(self.iteration, recent.loss, speed, self.tokens)
         self.callback.on_train_loss_report(

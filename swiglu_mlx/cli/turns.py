@@ -5,9 +5,10 @@ earlier reasoning, and end the last turn in their own way. So we put marks in pl
 others say, and look for each turn in the gap that follows the mark before it.
 """
 
+import json
 import re
 from collections.abc import Callable, Collection
-from itertools import groupby, takewhile
+from itertools import count, groupby, takewhile
 from typing import Any
 
 Message = dict[str, Any]
@@ -56,15 +57,14 @@ def find_turns(messages: list[Message], turns: list[int], text: str, render: Ren
 
 def check_all_shown(messages: list[Message], render: Render) -> None:
     """Templates pass over roles and tool calls that they do not know, without an error."""
-    marked = _marked(messages)
-    for number, message in enumerate(marked):
-        marked[number] = with_each_call(message, "name", lambda _: _mark(number))  # noqa: B023
-    shown = _MARK.findall(render(marked))
-    for number, message in enumerate(marked):
-        calls = len(message.get("tool_calls", ()))
-        if shown.count(str(number)) < calls + (message["content"] == _mark(number)):
-            what = "a tool call in" if calls else f"the {message['role']!r}"
-            raise ValueError(f"the model's chat template leaves out {what} message {number + 1}")
+    names = map(_mark, count(len(messages)))
+    marked = [with_each_call(each, "name", lambda _: next(names)) for each in _marked(messages)]
+    shown = set(_MARK.findall(render(marked)))
+    for number, message in enumerate(marked, 1):
+        marks = _MARK.findall(json.dumps(message, ensure_ascii=False, default=str))
+        if not shown.issuperset(marks):
+            what = "a tool call in" if "tool_calls" in message else f"the {message['role']!r}"
+            raise ValueError(f"the model's chat template leaves out {what} message {number}")
 
 
 def with_each_call(message: Message, key: str, change: Callable[[Any], Any]) -> Message:
@@ -80,10 +80,15 @@ def with_each_call(message: Message, key: str, change: Callable[[Any], Any]) -> 
 
 
 def _marked(messages: list[Message], but: Collection[int] = ()) -> list[Message]:
+    def needs_mark(number: int, message: Message) -> bool:
+        if message["role"] == "assistant":  # templates rewrite these, so mark as few as will do
+            return "tool_calls" not in message and (number - 1 in but or number + 1 in but)
+        return bool(message["content"]) or message["role"] != "system"  # which may be left out
+
     return [
-        message
-        if number in but or message["role"] == "assistant" or not message["content"]
-        else {**message, "content": _mark(number)}
+        {**message, "content": _mark(number)}
+        if number not in but and needs_mark(number, message)
+        else message
         for number, message in enumerate(messages)
     ]
 

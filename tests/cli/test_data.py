@@ -117,6 +117,23 @@ def test_a_turn_of_weight_0_does_not_count(counted):
     assert counted(chat, "--assistant-only") == ["Yes<end>"]
 
 
+@pytest.mark.parametrize("between", [say("tool", ""), say("user", ""), None])
+def test_answers_stay_apart_with_nothing_said_between(counted, between):
+    text = template("{{ '<think>' if loop.last }}{{ m.content }}", prompt="<think>")
+    first = say("assistant", "No", weight=int(bool(between)))
+    chat = [*filter(None, [CHAT[1], first, between, CHAT[2]])]
+    expected = ["No<end>", "Yes<end>"] if between else ["Yes<end>"]
+    assert counted(chat, "--assistant-only", chat_template=text) == expected
+    assert counted(chat, "--mask-prompt", chat_template=text) == ["Yes<end>"]
+
+
+def test_a_template_that_shows_only_the_first_call_is_refused(counted):
+    two_calls = say("assistant", None, tool_calls=2 * CHAT[4]["tool_calls"])
+    text = template("{{ 2 * m.tool_calls[0].function.name if m.tool_calls else m.content }}")
+    with pytest.raises(SystemExit, match="leaves out a tool call in message 2"):
+        counted([CHAT[3], two_calls], chat_template=text)
+
+
 def test_a_tokenizer_that_gives_no_offsets_counts_the_same(counted, tokenizer, monkeypatch):
     expected = counted(CHAT, "--assistant-only")
     monkeypatch.setattr(type(tokenizer._tokenizer("a")), "is_fast", False)
@@ -142,8 +159,9 @@ def test_a_template_that_hides_turns_is_refused(counted, text, expected):
 def test_exported_forms_give_the_tokens_of_the_plain_one(rows_of, name):
     parts = [{"type": "text", "text": text} for text in ("Su", "m?")]
     exported = [say("user", parts, tool_calls=None), call('{"a":1}')]
-    records = [{"messages": CHAT[3:5]}, {"messages": exported}]
-    plain, other = rows_of(records, chat_template=TEMPLATES[name])
+    records = [{"messages": CHAT[3:5]}, {"messages": exported, "tools": []}]
+    text = "{{ 'Tools:' if tools is not none }}" + TEMPLATES[name]
+    plain, other = rows_of(records, chat_template=text)
     assert other.ids.tolist() == plain.ids.tolist()
 
 
@@ -206,10 +224,24 @@ def test_mask_prompt_says_what_it_leaves_out(lora, rows_of):
     assert "in 1 rows, the last message counts but is not the assistant's" in lines
 
 
-def test_data_sets_from_the_hub_are_joined_and_masked(lora, tokenizer, monkeypatch):
-    class Split(list):
-        split = "train"
+class Split(list):
+    split = "train"
 
+
+def test_the_nulls_that_fill_a_data_set_are_not_trained_on(rows_of, tokenizer, monkeypatch):
+    [plain] = rows_of([{"messages": CHAT[3:5]}])
+    filled = Split([{"messages": [CHAT[3], call({"a": 1, "b": None})]}])
+    hub = SimpleNamespace(load_dataset=lambda name, split: filled if split else {"train": filled})
+    monkeypatch.setitem(sys.modules, "datasets", hub)
+    configure(hf_dataset={"path": "calls"})
+    settings = options.parse(["-c", "base.yaml", "--train"])
+    assert data.load(settings, tokenizer)["train"][0].ids.tolist() == plain.ids.tolist()
+    assert settings.hf_dataset == {"path": "calls"}  # as they are saved, and may be used again
+    with pytest.raises(SystemExit, match="needs a test_split"):
+        data.load(options.parse(["-c", "base.yaml", "--test"]), tokenizer)
+
+
+def test_data_sets_from_the_hub_are_joined_and_masked(lora, tokenizer, monkeypatch):
     hub = SimpleNamespace(load_dataset=lambda name, split: Split([{"q": "Hi", "a": name}]))
     monkeypatch.setitem(sys.modules, "datasets", hub)
     features = {"prompt_feature": "q", "completion_feature": "a"}

@@ -148,6 +148,7 @@ def test_resuming_refuses_another_run(lora):
     command = [*lora, *write_data(ROWS), "--resume"]
     with pytest.raises(SystemExit, match=r"there is no adapters/run_state\.safetensors"):
         main(command)
+    assert not Path("adapters").exists()
     main(command[:-1])
     before = files()
     with pytest.raises(SystemExit, match=r"seed was 0 and is now 1; iters was 3 and may only grow"):
