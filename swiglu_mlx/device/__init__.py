@@ -28,6 +28,8 @@ class Traits(NamedTuple):
     tiles_in_flight: int  # the device holds this many at once, so fewer tiles save nothing
     max_rank_to_double: int  # see core/low_rank.py
     float32_error: float  # how far rounding can move a deep model, as shapes change the kernels
+    widest_probe: int  # memory is measured up to this many tokens; more would be slow
+    peak_spread: float  # how far temporaries can pass a measured peak, by running ahead
     has_fused_loss: bool
     has_slow_matmuls: bool  # whether ours can beat MLX's own on a plain Linear
 
@@ -40,6 +42,8 @@ GPU = Traits(
     tiles_in_flight=3,  # by estimate
     max_rank_to_double=32,  # above it, the second copy would cost more than float32 does
     float32_error=5e-3,  # some GPUs multiply float32 with 10 bits of precision
+    widest_probe=4096,
+    peak_spread=1,
     has_fused_loss=True,
     has_slow_matmuls=False,
 )
@@ -51,6 +55,8 @@ CPU = Traits(
     tiles_in_flight=1,
     max_rank_to_double=0,
     float32_error=1e-4,
+    widest_probe=2048,
+    peak_spread=1.5,
     has_fused_loss=False,
     has_slow_matmuls=True,
 )

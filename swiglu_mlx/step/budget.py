@@ -70,10 +70,10 @@ class Budget:
         reserved = free - (room.with_sums if len(plan.shapes) > 1 else room.alone)
         needed = reserved + _peak(plan.groups, memory)
         self.make_room(needed)
-        # MLX passes its own limit by at most one op's arrays.
+        # MLX checks its own limit only between ops, and frees their scratch space late.
         working = max(memory.peak(shape) - memory.held(shape) for shape in plan.shapes)
         earlier_peak = mx.get_peak_memory()
-        with queueing_up_to(self.limit - working):
+        with queueing_up_to(self.limit - 2 * working):
             yield
             mx.synchronize()
         if (peak := mx.get_peak_memory()) > max(earlier_peak, self.limit):

@@ -58,7 +58,7 @@ class Probes:
 
     def curves(self, blocks_with_gradient: int) -> Curves:
         sampled = min(SAMPLED_BLOCKS, max(1, blocks_with_gradient))
-        widest = 512 if device.is_cpu() else 4096  # tiles have taken over, and more would be slow
+        widest = device.traits().widest_probe
         return Curves(
             plain=Curve(partial(self._measure, sampled, 0), sampled, widest),
             checkpointed=Curve(partial(self._measure, sampled, sampled), sampled, widest),
@@ -80,14 +80,18 @@ class Probes:
             before = settled_bytes()
             mx.reset_peak_memory()
             step = Compiled(run, twin, self._generators, enabled=self._with_gradient)
-            loss, grads = step(shape, ids)
+            try:
+                loss, grads = step(shape, ids)
+            except Exception:  # the width may be past the model's context, so short rows stand in
+                loss, grads = step(shape, ids.reshape(-1, FIRST_WIDTHS[0]))
             mx.eval(loss)  # while the gradients wait, so does all that they need
             held = max(0, settled_bytes() - before) if sampled else 0
             while grads and are_large:  # the budget counts them, so here each is dropped in turn
                 mx.eval(grads.pop())
             mx.eval(grads)
             mx.synchronize()
-            return Footprint(held / max(1, sampled), max(0, mx.get_peak_memory() - before - held))
+        working = max(0, mx.get_peak_memory() - before - held)
+        return Footprint(held / max(1, sampled), device.traits().peak_spread * working)
 
     def _gradients(self, twin: nn.Module, sampled: int, shape: Shape, ids: mx.array) -> Any:
         def loss(weights: Arrays, shift: mx.array) -> mx.array:

@@ -59,7 +59,7 @@ def test_a_run_resumes_under_another_limit(lora, capsys):
 def test_a_run_that_cannot_fit_names_flags_with_which_it_does(lora, measured, flag):
     save_model("wide", tiny_models.build(intermediate_size=1024), intermediate_size=1024)
     flags = "--model wide --fine-tune-type full --optimizer adam --iters 1"
-    command = [*lora, *flags.split(), *write_data([(1, 100)]), *limit_with_room(5.7)[1]]
+    command = [*lora, *flags.split(), *write_data([(1, 100)]), *limit_with_room(6.6)[1]]
     with pytest.raises(SystemExit, match="rows of 101 tokens do not fit") as stopped:
         main(command)
     value = re.search(rf"{flag} (\d+)", str(stopped.value))[1]

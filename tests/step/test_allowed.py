@@ -125,6 +125,19 @@ def capacity_in_each_row(x):
     return x + x * (place <= x.shape[1] // 8)[..., None]
 
 
+def capacity_that_no_trial_fills(x):
+    chosen = mx.stop_gradient(x).argmax(-1).reshape(-1, 1) == mx.arange(8)
+    place = (mx.cumsum(chosen.astype(x.dtype), axis=0) * chosen).sum(-1)
+    return x + x * (place <= 65).reshape(*x.shape[:-1], 1)
+
+
+@pytest.mark.parametrize("mix", [capacity_in_each_row, capacity_that_no_trial_fills])
+def test_experts_with_any_capacity_run_whole(mix):
+    model, (batch, lengths) = Bigram(mix), uneven_batch()
+    with pytest.warns(RuntimeWarning, match="runs each batch whole: it limits how many"):
+        assert_matches_stock(lm_value_and_grad(model), model, (batch % 2, lengths))
+
+
 def needs_whole_chunks(x):
     return x.reshape(len(x), -1, 32, 8).cumsum(2).reshape(x.shape)
 
@@ -133,12 +146,11 @@ def needs_whole_chunks(x):
     "mix",
     [
         InTraining(),
-        capacity_in_each_row,
         needs_whole_chunks,
         lambda x: x * (mx.arange(x.shape[1])[::-1, None] % 3),
         lambda x: x + x * (mx.array(x.shape[1]) > 64),
     ],
-    ids=["NEFTune", "capacity", "chunks", "counts from the end", "integer limit"],
+    ids=["NEFTune", "chunks", "counts from the end", "integer limit"],
 )
 def test_rows_keep_their_width_if_it_matters(mix):
     model, (batch, _) = Bigram(mix), uneven_batch()

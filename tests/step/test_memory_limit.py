@@ -10,6 +10,7 @@ from mlx.utils import tree_flatten
 from swiglu_mlx import lm_value_and_grad, patch
 from tests.step.support import (
     PLENTY,
+    Bigram,
     half_adapted,
 )
 from tests.support.compare import assert_close
@@ -113,3 +114,14 @@ def test_the_history_makes_another_step_draw_the_same_masks():
         mx.random.seed(1)
         results.append([step(batch, lengths) for lengths in spans[6:]])
     assert_close(*results, 0)
+
+
+def test_a_model_with_a_short_context_can_be_measured():
+    def within_context(x):
+        assert x.shape[1] <= 40
+        return x
+
+    model, batch = Bigram(within_context), row(41)
+    assert_close(
+        lm_value_and_grad(model, memory_limit=PLENTY)(batch), lm_value_and_grad(model)(batch)
+    )

@@ -130,10 +130,14 @@ class WindowOnlyInTheCache(llama.Model):
 class Packed(llama.Model):
     """Without a cache, attention stops where a document ends."""
 
+    def __init__(self, args):
+        super().__init__(args)
+        self._end = mx.array([7])
+
     def __call__(self, ids, cache=None):
         if cache:
             return super().__call__(ids, cache)
-        document, x = mx.cumsum(ids == 7, axis=1), self.model.embed_tokens(ids)
+        document, x = mx.cumsum(ids == self._end, axis=1), self.model.embed_tokens(ids)
         mask = (document[:, :, None] == document[:, None]) & mx.tri(ids.shape[1], dtype=mx.bool_)
         for block in self.layers:
             x = block(x, mask[:, None])

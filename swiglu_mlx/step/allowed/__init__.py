@@ -46,7 +46,11 @@ class Allowed:
         if short not in self._on_short_rows:
             self._on_short_rows[short] = self._current_trials().cutting(short)
         found = self._on_short_rows[short]
-        if found.split or width <= self._allowed_up_to:
+        if found.split:
+            return found
+        if (narrow := self._fingerprint(NARROWEST)) and narrow.has_capacity:
+            return Refusals(split="it limits how many tokens may make the same choice")
+        if width <= self._allowed_up_to:
             return found
         refused_from, refusals = self._refused_from
         if width < refused_from:

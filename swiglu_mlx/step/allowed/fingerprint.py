@@ -7,11 +7,12 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ...layer import SwiGLU
-from ...proof.graph import Graph, names, trace
+from ...proof.graph import trace
 from ...transforms.autodiff import is_floating
 from ...transforms.calls import intercepting, original_copy
 from ...transforms.trees import arrays_in, with_arrays
 from ..running.recurrence import recurrence_left_out
+from .hidden_mixing import has_capacity, relates_ids
 
 ROWS = 5  # enough that mlx-lm's experts sort their tokens at every width
 
@@ -20,7 +21,8 @@ class Fingerprint(NamedTuple):
     numbers: set[Any]  # its real constants, and which of the model's arrays it reads
     integers: set[int]
     ops: Counter[str]
-    relates_ids: bool  # as a mask between packed documents does
+    relates_ids: bool
+    has_capacity: bool
 
     def holds_at(self, wider: "Fingerprint") -> bool:
         """A rotary embedding that stretches with the length fails this, as does a capacity.
@@ -59,23 +61,8 @@ def fingerprint(model: nn.Module, width: int) -> Fingerprint | None:
     for op in graph.ops:
         if op.name != "Arange":
             numbers.update((op.name, value) for value in op.arguments if isinstance(value, float))
-    return Fingerprint(numbers, integers, Counter(op.name for op in graph.ops), _relates_ids(graph))
-
-
-def _relates_ids(graph: Graph) -> bool:
-    """Whether token ids meet those at other positions, before they meet any weight."""
-    ids, *weights = graph.inputs
-    from_ids, from_weights = {ids.name}, set(names(weights))
-    for op in graph.ops:
-        inputs, outputs = set(names(op.inputs)), names(op.outputs)
-        is_pairwise = any(node.shape.count(ids.shape[1]) > 1 for node in op.outputs)
-        if inputs & from_ids and (is_pairwise or op.name in ("Scan", "CumSum")):
-            return True
-        if inputs & from_weights:
-            from_weights.update(outputs)
-        elif inputs & from_ids:
-            from_ids.update(outputs)
-    return False
+    ops = Counter(op.name for op in graph.ops)
+    return Fingerprint(numbers, integers, ops, relates_ids(graph), has_capacity(graph))
 
 
 def _projections_alone(_: Any, layer: SwiGLU, x: mx.array) -> mx.array:

@@ -6,6 +6,7 @@ This is plain Python. The measuring is handed in.
 import math
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 from .shapes import Shape, round_up
@@ -14,6 +15,7 @@ FIRST_WIDTHS = (32, 64)
 CLOSE_ENOUGH = 1.2  # a width this near to a measured one is not worth measuring
 DOUBT = 0.3  # past what was measured, a cost is taken to grow faster by this power of the width
 MARGIN = 1.03
+SAFELY_BELOW = 3  # a prediction this many times below the room needs no closer measurement
 
 
 class Footprint(NamedTuple):
@@ -32,8 +34,9 @@ class Curve:
         """``measure(width, expected_peak)`` runs this many ``blocks``, at up to ``widest``."""
         self._measure, self._blocks, self._widest = measure, blocks, widest
         self._measured: dict[int, Footprint] = {}
+        self.at = cache(self._predict)
 
-    def at(self, width: int) -> Footprint:
+    def _predict(self, width: int) -> Footprint:
         for first in FIRST_WIDTHS:
             if first not in self._measured:
                 self._measured[first] = self._measure(first, 0)
@@ -53,6 +56,7 @@ class Curve:
             is_new = width > CLOSE_ENOUGH * below or below < width == self._widest
             if is_new and peak <= room:
                 self._measured[width] = self._measure(width, peak)
+                self.at.cache_clear()
                 return True
         return False
 
@@ -110,7 +114,10 @@ class Memory:
                     return False
             return self.peak(choice) <= room
 
-        while not fits(fastest) and self.learn(fastest):
+        def is_doubtful() -> bool:
+            return SAFELY_BELOW * self.peak(fastest) > room or not fits(fastest)
+
+        while is_doubtful() and self.learn(fastest):
             pass
         if fits(fastest):
             return fastest
