@@ -11,6 +11,7 @@ from .. import device
 from ..core.recompute import default_tile, recomputed
 from ..proof.per_token import NotPerToken
 from ..transforms.autodiff import is_floating, vjp_of_floats, with_vjp
+from ..transforms.switches import short_of_memory
 from ..transforms.trees import trainable_arrays
 from .head import UNTILED, Head, as_head
 
@@ -62,7 +63,7 @@ def tile_tokens(head: Head, tokens: int, vocabulary: int) -> int:
     trained = sum(array.size for array in trainable_arrays(head.params))
     least = max(traits.min_head_tile_tokens, traits.trained_head_tile_ratio * trained // vocabulary)
     tile = default_tile(tokens, vocabulary, None, least)
-    return tile if tokens > traits.tiles_in_flight * tile else tokens
+    return tile if short_of_memory.is_on() or tokens > traits.tiles_in_flight * tile else tokens
 
 
 def losses_in_tiles(head: Head, loss: Loss, rows: mx.array, targets: mx.array, tile: int) -> Any:

@@ -63,6 +63,7 @@ class Probes:
             plain=Curve(partial(self._measure, sampled, 0), sampled, widest),
             checkpointed=Curve(partial(self._measure, sampled, sampled), sampled, widest),
             head=Curve(partial(self._measure, 0, 0), 0, widest),
+            tiled_head=Curve(partial(self._measure, 0, 1), 0, widest),
             state=self._state_bytes,
         )
 

@@ -37,3 +37,5 @@ recomputing = Switch("recomputing")
 differentiating = Switch("differentiating")
 # One of our own backward rules is running.
 in_backward_pass = Switch("in_backward_pass")
+# Memory is so short that MLX queues nothing, so even two tiles of a head save some.
+short_of_memory = Switch("short_of_memory")

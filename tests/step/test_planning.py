@@ -20,7 +20,12 @@ def linear(held, working):
 
 
 def memory():
-    made = Memory(16, 16, False, Curves(linear(100, 150), linear(10, 150), linear(0, 20), float))
+    made = Memory(
+        16,
+        16,
+        False,
+        Curves(linear(100, 150), linear(10, 150), linear(0, 20), linear(0, 20), float),
+    )
     made.room_to_learn = math.inf
     return made
 

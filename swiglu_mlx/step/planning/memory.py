@@ -86,6 +86,7 @@ class Curves(NamedTuple):
     plain: Curve
     checkpointed: Curve  # whose MLP also works in tiles
     head: Curve  # by the positions scored
+    tiled_head: Curve  # as it runs above checkpointed blocks
     state: Callable[[int], float]  # the bytes of a block's cache, after so many positions
 
 
@@ -130,7 +131,8 @@ class Memory:
         """Measure something nearer to ``shape``, if there is anything left that is worth it."""
         curves, room = self._curves, self.room_to_learn
         blocks = curves.checkpointed if shape.checkpointed else curves.plain
-        return blocks.learn_towards(shape.end, room) | curves.head.learn_towards(shape.scored, room)
+        learned = blocks.learn_towards(shape.end, room)
+        return self._head(shape).learn_towards(shape.scored, room) or learned
 
     def held(self, shape: Shape) -> float:
         """What ``shape`` keeps between its forward pass and its backward pass."""
@@ -140,13 +142,16 @@ class Memory:
     def peak(self, shape: Shape) -> float:
         """The backward pass meets the head, then the plain blocks, then the checkpointed ones."""
         curves = self._curves
-        at_top = curves.head.at(shape.scored).working if shape.scored else 0
+        at_top = self._head(shape).at(shape.scored).working if shape.scored else 0
         if shape.checkpointed < self.blocks or not self.blocks:
             at_top = max(at_top, self._working(curves.plain, shape))
         lower = self._held_below_plain_blocks(shape)
         if shape.checkpointed:
             lower += self._working(curves.checkpointed, shape)
         return max(self.held(shape) + self.margin * at_top, self.margin * lower)
+
+    def _head(self, shape: Shape) -> Curve:
+        return self._curves.tiled_head if shape.checkpointed else self._curves.head
 
     def _held_below_plain_blocks(self, shape: Shape) -> float:
         held = shape.checkpointed and shape.checkpointed * self._held(

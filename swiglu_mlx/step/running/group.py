@@ -15,7 +15,7 @@ from ...lm.trunk import blocks_of, run_model
 from ...transforms.autodiff import Arrays
 from ...transforms.blanks import Blanks, awaiting_gradients
 from ...transforms.calls import intercepting
-from ...transforms.switches import differentiating, recomputing
+from ...transforms.switches import differentiating, recomputing, short_of_memory
 from ...transforms.trees import arrays_in, with_arrays
 from ..planning.shapes import Shape
 from .attention import differentiable_attention
@@ -144,6 +144,7 @@ class GroupPass:
         with (
             checkpointing(blocks_of(self.model)[first:][: shape.checkpointed]),
             self._tiling(shape),
+            short_of_memory() if self._tile_mlps and shape.checkpointed else nullcontext(),
         ):
             yield
 
