@@ -10,6 +10,7 @@ import pytest
 from swiglu_mlx import device
 from swiglu_mlx.cli import main, memory
 from swiglu_mlx.cli.training import Trainer
+from swiglu_mlx.step.planning.memory import Footprint
 from swiglu_mlx.step.probes import Probes
 from tests.cli.runs import save_model, trained, write_data, write_records
 from tests.support import tiny_models
@@ -56,10 +57,12 @@ def test_a_run_resumes_under_another_limit(lora, capsys):
 
 
 @pytest.mark.parametrize("flag", ["--max-seq-length", "--num-layers"])
-def test_a_run_that_cannot_fit_names_flags_with_which_it_does(lora, measured, flag):
+def test_a_run_that_cannot_fit_names_flags_with_which_it_does(lora, monkeypatch, flag):
+    # Real peaks on a CPU vary by more than this tiny model leaves between the two remedies.
+    monkeypatch.setattr(Probes, "_measure", lambda *args: Footprint(*[8000 * args[3]] * 2))
     save_model("wide", tiny_models.build(intermediate_size=1024), intermediate_size=1024)
     flags = "--model wide --fine-tune-type full --optimizer adam --iters 1"
-    command = [*lora, *flags.split(), *write_data([(1, 100)]), *limit_with_room(6.6)[1]]
+    command = [*lora, *flags.split(), *write_data([(1, 100)]), *limit_with_room(4.8)[1]]
     with pytest.raises(SystemExit, match="rows of 101 tokens do not fit") as stopped:
         main(command)
     value = re.search(rf"{flag} (\d+)", str(stopped.value))[1]

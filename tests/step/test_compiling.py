@@ -1,4 +1,5 @@
 import gc
+from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -16,7 +17,6 @@ from tests.step.support import (
     assert_matches_stock,
     stock,
 )
-from tests.support import architectures
 from tests.support.compare import assert_close
 from tests.support.mlps import uncompiled as uncompiled
 from tests.support.tiny_models import adapted, build, uneven_batch
@@ -179,23 +179,22 @@ def test_inside_compile_it_says_why_it_cannot_run(traced, traces):
 
 
 def test_a_change_inside_a_config_is_seen(compiling):
-    model, data = architectures.build("ministral3", num_hidden_layers=1), uneven_batch()
-    data = data[0][:1], mx.array([[1, 96]])
-    step = lm_value_and_grad(model)
+    args = SimpleNamespace(rope_parameters={"factor": 1.0})
+    model = Bigram(lambda x: x * args.rope_parameters["factor"])
+    model.args = args
+    step, data = lm_value_and_grad(model), (uneven_batch()[0], mx.array([[1, 96]] * 5))
     step(*data)
-    model.args.rope_parameters = dict(model.args.rope_parameters)
-    step(*data)
-    model.args.rope_parameters["llama_4_scaling_beta"] = 5.0
+    args.rope_parameters["factor"] = 3.0
     assert_matches_stock(step, model, data)
 
 
 def test_a_model_that_changes_at_each_call_stops_being_traced(traces):
     model, data = Bigram(), uneven_batch()
     step = lm_value_and_grad(model)
-    for model.gain in (1.1, 1.2, 1.3):
+    for model.global_step in (1, 2, 3):
         step(*data)
     traces.clear()
-    for model.gain in (1.4, 1.5):
+    for model.global_step in (4, 5):
         with pytest.warns(RuntimeWarning, match="changes between most calls"):
             assert_matches_stock(step, model, data)
     assert not traces

@@ -16,7 +16,7 @@ def remembering(model, **options):
     return lm_value_and_grad(model, memory_limit=PLENTY, **options)
 
 
-def test_frozen_blocks_see_a_row_once_whichever_batch_it_is_in(compiling):
+def test_frozen_blocks_see_a_row_once_whichever_batch_it_is_in():
     model, (batch, lengths), optimizer = half_adapted(2), uneven_batch(), optim.SGD(0.1)
     step, remembered = remembering(model), []
     for rows in map(mx.array, ([0, 1], [3, 0, 4], [4, 3, 1, 0])):
