@@ -1,4 +1,4 @@
-"""The figures with which ``pytest benchmarks --full`` ends."""
+"""The figures with which ``pytest benchmarks`` ends."""
 
 import json
 import subprocess
@@ -14,7 +14,7 @@ from . import ROOT, markdown
 def layer() -> str:
     with TemporaryDirectory() as folder:
         saved = Path(folder) / "run.json"
-        command = sys.executable, "-m", "pytest", "benchmarks", "--full", "--benchmark-json", saved
+        command = sys.executable, "-m", "pytest", "benchmarks", "--benchmark-json", saved
         subprocess.run(command, cwd=ROOT, check=True)
         run = json.loads(saved.read_text())
     cells = [case["extra_info"] | {"seconds": case["stats"]["min"]} for case in run["benchmarks"]]
