@@ -106,7 +106,7 @@ class Probes:
         return value, [d_shift, *(grad for weight, grad in pairs if id(weight) not in unused)]
 
     def _loss_alone(self, twin: nn.Module, sampled: int, shape: Shape, ids: mx.array) -> Any:
-        with GroupPass(twin, int, tile_mlps=True).forward_only(shape):
+        with GroupPass(twin, lambda: 0, tile_mlps=True).forward_only(shape):
             return self._loss(twin, sampled, shape, ids, mx.array(0.0)), []
 
     def _loss(
